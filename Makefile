@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test test-slow lint format bench clean
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-base: pyproject.toml ops/runtime/entry.c | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/has-%: pyproject.toml ops/runtime/entry.c | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+demo: $(VENV)/has-base
+	$(BIN)/opwright rewrite models/examples/masked_fill.onnx --fuse -o build/demo.onnx
+	$(BIN)/opwright run build/demo.onnx
+	$(BIN)/opwright bench models/examples/masked_fill.onnx build/demo.onnx --shape x=2048,2048
+
+test: $(VENV)/has-test
+	$(BIN)/pytest -n 2
+
+test-slow: $(VENV)/has-test
+	$(BIN)/pytest -m slow
+
+# mypy and import-linter need the folders laid out as they are installed.
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/linked && mkdir -p build/linked/opwright
+	cd build/linked/opwright && ln -s ../../../api/*.py $(addprefix ../../../,models ops rewrites tools) .
+	cd build/linked && $(abspath $(BIN))/mypy --strict --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p opwright
+	cd build/linked && $(abspath $(BIN))/lint-imports --config ../../pyproject.toml --no-cache
+
+format: $(VENV)/has-lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: $(VENV)/has-bench
+	$(BIN)/python -m opwright.tools.benchmarks $(SUITES)
+
+clean:
+	rm -rf build dist $(VENV)

@@ -1,0 +1,47 @@
+"""Rewrite ONNX models so that they load, and run them on custom kernels written in Python."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from opwright.conformance import check_op as check_op
+    from opwright.models.errors import DefinitionError as DefinitionError
+    from opwright.models.errors import IllegalModelError as IllegalModelError
+    from opwright.models.errors import InputError as InputError
+    from opwright.models.errors import MismatchError as MismatchError
+    from opwright.models.errors import OpwrightError as OpwrightError
+    from opwright.ops.define import define_op as define_op
+    from opwright.ops.record import Sample as Sample
+    from opwright.ops.record import Scalar as Scalar
+    from opwright.pipeline import rewrite as rewrite
+    from opwright.pipeline import verify as verify
+    from opwright.session import InferenceSession as InferenceSession
+    from opwright.session import register as register
+
+# Imported on first use: a server that only opens sessions should not wait for onnx.
+_HOMES = {
+    "DefinitionError": "models.errors",
+    "IllegalModelError": "models.errors",
+    "InferenceSession": "session",
+    "InputError": "models.errors",
+    "MismatchError": "models.errors",
+    "OpwrightError": "models.errors",
+    "Sample": "ops.record",
+    "Scalar": "ops.record",
+    "check_op": "conformance",
+    "define_op": "ops.define",
+    "register": "session",
+    "rewrite": "pipeline",
+    "verify": "pipeline",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

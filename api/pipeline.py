@@ -1,0 +1,175 @@
+"""Load, rewrite, verify: the layers joined up."""
+
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+
+from opwright import session
+from opwright.models import inputs as model_inputs
+from opwright.models import loading, runners, saving, verification
+from opwright.models.dtypes import Data
+from opwright.models.errors import IllegalModelError, MismatchError, RunError
+from opwright.models.graphs import all_nodes, describe, nested_graphs, op_name
+from opwright.models.interpreter import Interpreter
+from opwright.models.loading import ModelSource
+from opwright.models.verification import Openers, Verification
+from opwright.ops import catalog
+from opwright.report import Change, Declined, Report
+from opwright.rewrites import plan, targets
+from opwright.rewrites.driver import Log
+from opwright.rewrites.references import find_reference
+
+Inputs = Mapping[str, Data] | Sequence[Mapping[str, Data]]
+Shapes = Mapping[str, int | Sequence[int]]
+
+_SECONDS_PER_RUN = 300
+
+
+@dataclass(frozen=True)
+class Result:
+    model: ir.Model
+    report: Report
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model. Nothing at `path` is replaced until all of it is written."""
+        saving.save(self.model, path)
+
+    def to_proto(self) -> onnx.ModelProto:
+        return ir.serde.serialize_model(self.model)
+
+
+def rewrite(
+    model: ModelSource,
+    target: str | None = None,
+    fuse: bool = False,
+    opset: int | None = None,
+    verify: bool = True,
+    *,
+    skip: Collection[str] = (),
+    inputs: Inputs = (),
+    shapes: Shapes | None = None,
+) -> Result:
+    """Make a copy of `model` that runs on `target`: "portable", or "cpu" if `fuse` is set.
+
+    `inputs` and `shapes` are as for `verify`. Raises IllegalModelError if some node cannot be made
+    to run there, and MismatchError if verification finds a difference.
+    """
+    chosen = targets.find(target, fuse)
+    result = loading.load(model)
+    original = result.clone() if verify else None
+    nodes_before = _node_count(result)
+    log = plan.rewrite_in_place(result, chosen, opset, skip)
+    _refuse_illegal_nodes(log, chosen.name)
+    outcome = Verification("unverified", "verification was turned off")
+    if original is not None:
+        outcome = _compare(original, result, _sessions(result), inputs, shapes, None)
+        if outcome.status == "mismatch":
+            raise MismatchError(f"the rewritten model is not the same: {outcome.detail}")
+    report = Report(
+        target=chosen.name,
+        opset=result.opset_imports[""],
+        nodes_before=nodes_before,
+        nodes_after=_node_count(result),
+        changes=[Change(rule, op, count) for (rule, op), count in log.changes.items()],
+        declined=[
+            Declined(rule, describe(node), reason)
+            for node, reasons in log.declined.items()
+            if node.graph is not None
+            for rule, reason in reasons.items()
+        ],
+        verification=outcome,
+    )
+    return Result(result, report)
+
+
+def verify(
+    original: ModelSource,
+    other: ModelSource,
+    inputs: Inputs = (),
+    shapes: Shapes | None = None,
+    tolerance: float | None = None,
+) -> Verification:
+    """Compare two models. The outcome is true only if they ran and agreed.
+
+    `inputs` is one set of inputs by name, or several. Without it inputs are generated, and
+    `shapes` may pin the shape of an input or the size of a named axis.
+    """
+    first, second = loading.load(original), loading.load(other)
+    candidates = _sessions(second)
+    try:
+        next(iter(candidates.values()))()
+    except RunError:
+        candidates = {"the ONNX reference": lambda: Interpreter(second, find_reference)}
+    return _compare(first, second, candidates, inputs, shapes, tolerance)
+
+
+def _compare(
+    original: ir.Model,
+    result: ir.Model,
+    candidates: Openers,
+    inputs: Inputs,
+    shapes: Shapes | None,
+    tolerance: float | None,
+) -> Verification:
+    if difference := verification.interface_difference(original.graph, result.graph):
+        return Verification("mismatch", difference)
+    sets = [inputs] if isinstance(inputs, Mapping) else inputs
+    given = [model_inputs.conform(feeds, original.graph) for feeds in sets]
+    oracles: Openers = {
+        "onnxruntime": lambda: open_runner(original, with_kernels=False),
+        "the ONNX reference": lambda: Interpreter(original, find_reference),
+        "onnxruntime, node by node": lambda: Interpreter(original, find_reference, True),
+    }
+    return verification.compare_models(
+        original.graph, oracles, candidates, given, shapes, tolerance
+    )
+
+
+def _sessions(model: ir.Model) -> Openers:
+    """Each way in which a user may run the model."""
+    calls = {node.op_identifier() for node in all_nodes(model)}
+    custom_calls = {call for call in calls if catalog.find(*call[:2])}
+    openers = {}
+    if custom_calls:
+        openers["opwright's kernels"] = functools.cache(lambda: open_runner(model, True))
+    if custom_calls <= model.functions.keys():
+        openers["onnxruntime"] = functools.cache(lambda: open_runner(model, False))
+    return openers
+
+
+def has_custom_ops(model: ir.Model) -> bool:
+    return any(catalog.find(node.domain, node.op_type) for node in all_nodes(model))
+
+
+def open_runner(
+    model: ir.Model, with_kernels: bool = True, timeout_seconds: float | None = _SECONDS_PER_RUN
+) -> runners.OnnxRuntimeRunner:
+    options = runners.quiet_options()
+    if with_kernels:
+        session.register(options)
+    if session.EXTENSIONS_DOMAIN in model.opset_imports:
+        session.register_extensions(options)
+    return runners.OnnxRuntimeRunner(model, options, timeout_seconds)
+
+
+def _node_count(model: ir.Model) -> int:
+    return sum(len(graph) for graph in nested_graphs(model.graph))
+
+
+def _refuse_illegal_nodes(log: Log, target: str) -> None:
+    groups: dict[tuple[str, str], list[ir.Node]] = defaultdict(list)
+    for node, objection in log.illegal.items():
+        if node.graph is not None:
+            reasons = [f"{rule}: {why}" for rule, why in log.declined.get(node, {}).items()]
+            groups[op_name(node), "; ".join([objection, *reasons])].append(node)
+    lines = [
+        f"  {describe(nodes[0])}{f' and {len(nodes) - 1} more' * (len(nodes) > 1)}: {cause}"
+        for (_, cause), nodes in groups.items()
+    ]
+    if lines:
+        raise IllegalModelError("\n".join([f"some nodes cannot run on {target}:", *lines]))

@@ -1,0 +1,37 @@
+"""What a rewrite did."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from opwright.models.verification import Verification
+
+
+@dataclass(frozen=True)
+class Change:
+    rule: str
+    op: str
+    count: int
+
+
+@dataclass(frozen=True)
+class Declined:
+    """A rule that nearly applied to a node which is still in the model."""
+
+    rule: str
+    node: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Report:
+    target: str
+    opset: int
+    nodes_before: int
+    nodes_after: int
+    changes: list[Change]
+    declined: list[Declined]
+    verification: Verification
+
+    def as_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)

@@ -1,0 +1,1 @@
+"""Models as data: files, inputs, runners and comparison."""

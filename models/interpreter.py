@@ -1,0 +1,188 @@
+"""Running a model node by node, for when onnxruntime cannot load it whole.
+
+Standard nodes run on ONNX's reference evaluator. Control flow is done here, because the
+evaluator's Loop mishandles scan outputs and its functions cannot see foreign ops.
+"""
+
+import itertools
+from collections import ChainMap
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx.reference import ReferenceEvaluator
+
+from opwright.models import runners
+from opwright.models.dtypes import Data
+from opwright.models.errors import RunError
+from opwright.models.graphs import describe, element_type, to_array
+
+# Takes a node and its inputs, with None for absent ones, and returns its outputs.
+NodeReference: TypeAlias = Callable[[ir.Node, Sequence[Any]], Sequence[Any]]
+_Scope: TypeAlias = MutableMapping[ir.Value, Any]
+
+_MOST_LOOP_TURNS = 100_000
+
+
+class Interpreter:
+    """A runner that takes the meaning of foreign nodes from `find_reference`."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        find_reference: Callable[[ir.Node], NodeReference | None],
+        prefer_onnxruntime: bool = False,
+    ) -> None:
+        self._model = model
+        self._find_reference = find_reference
+        self._engines = [evaluate_node, _run_on_onnxruntime][:: -1 if prefer_onnxruntime else 1]
+
+    def __call__(self, feeds: Mapping[str, Data], /) -> list[Data]:
+        graph = self._model.graph
+        given = {value: feeds[value.name] for value in graph.inputs if value.name in feeds}
+        with np.errstate(all="ignore"):
+            return self._run_graph(graph, given, {})
+
+    def _run_graph(self, graph: ir.Graph, scope: _Scope, bound: Mapping[str, ir.Attr]) -> list[Any]:
+        for value in graph.initializers.values():
+            if value not in scope and value.const_value is not None:
+                scope[value] = to_array(value.const_value)
+        for node in graph:
+            inputs = [None if value is None else scope[value] for value in node.inputs]
+            try:
+                outputs = self._run_node(node, inputs, scope, bound)
+            except Exception as error:  # references are free to raise anything
+                raise RunError(f"{describe(node)}: {error}") from error
+            for value, output in zip(node.outputs, outputs, strict=False):
+                scope[value] = np.asarray(output) if np.isscalar(output) else output
+            if any(value not in scope and value.name for value in node.outputs):
+                raise RunError(f"{describe(node)} gives only {len(outputs)} outputs")
+        return [scope[value] for value in graph.outputs]
+
+    def _run_node(
+        self, node: ir.Node, inputs: list[Any], scope: _Scope, bound: Mapping[str, ir.Attr]
+    ) -> Sequence[Any]:
+        node = with_bound_attributes(node, bound)
+
+        def run_body(name: str, *arguments: Any) -> list[Any]:
+            body = node.attributes[name].as_graph()
+            local = dict(zip(body.inputs, arguments, strict=True))
+            return self._run_graph(body, ChainMap(local, scope), bound)
+
+        if reference := self._find_reference(node):
+            return reference(node, inputs)
+        if (function := self._model.functions.get(node.op_identifier())) is not None:
+            arguments = dict(itertools.zip_longest(function.inputs, inputs))
+            return self._run_graph(function.graph, arguments, call_attributes(node, function))
+        if (node.domain, node.op_type) == ("", "If"):
+            return run_body("then_branch" if inputs[0].item() else "else_branch")
+        if (node.domain, node.op_type) == ("", "Loop"):
+            return _run_loop(node, inputs, run_body)
+        opsets = {node.domain: 1, **self._model.opset_imports}
+        try:
+            return self._engines[0](node, inputs, opsets)
+        except Exception as first_error:
+            try:
+                return self._engines[1](node, inputs, opsets)
+            except Exception:
+                raise first_error from None
+
+
+def call_attributes(call: ir.Node, function: ir.Function) -> dict[str, ir.Attr]:
+    """The attributes that the body of `function` sees when `call` calls it."""
+    defaults = {name: attr for name, attr in function.attributes.items() if attr.value is not None}
+    return defaults | dict(call.attributes)
+
+
+def bind_attributes(node: ir.Node, bound: Mapping[str, ir.Attr]) -> list[ir.Attr]:
+    """The attributes of a node in a function's body, with references to the caller's filled in."""
+    attributes = []
+    for name, attribute in node.attributes.items():
+        if not attribute.is_ref():
+            attributes.append(attribute)
+        elif given := bound.get(attribute.ref_attr_name or ""):
+            attributes.append(ir.Attr(name, given.type, given.value))
+    return attributes
+
+
+def with_bound_attributes(node: ir.Node, bound: Mapping[str, ir.Attr]) -> ir.Node:
+    if not any(attribute.is_ref() for attribute in node.attributes.values()):
+        return node
+    return ir.Node(
+        node.domain,
+        node.op_type,
+        [value and ir.Value(name=value.name) for value in node.inputs],
+        bind_attributes(node, bound),
+        overload=node.overload,
+        outputs=[ir.Value(name=value.name) for value in node.outputs],
+        name=node.name,
+    )
+
+
+def _run_loop(node: ir.Node, inputs: list[Any], run_body: Callable[..., list[Any]]) -> list[Any]:
+    limit, condition, *carried = inputs + [None] * (2 - len(inputs))
+    scanned_values = node.attributes["body"].as_graph().outputs[1 + len(carried) :]
+    scanned: list[list[Any]] = [[] for _ in scanned_values]
+    going = np.array(True) if condition is None else condition
+    for turn in itertools.count():
+        if (limit is not None and turn >= limit.item()) or (condition is not None and not going):
+            break
+        if turn == _MOST_LOOP_TURNS:
+            raise RunError(f"the loop has not ended after {turn} turns")
+        going, *results = run_body("body", np.array(turn, np.int64), going, *carried)
+        for collected, result in zip(scanned, results[len(carried) :], strict=True):
+            collected.append(result)
+        carried = results[: len(carried)]
+    if not all(scanned):
+        raise RunError("a loop that never turns leaves the shape of its scan outputs undefined")
+    return carried + [np.stack(collected) for collected in scanned]
+
+
+def evaluate_node(node: ir.Node, inputs: Sequence[Any], opsets: Mapping[str, int]) -> list[Any]:
+    """Run one node on ONNX's reference evaluator."""
+    model, feeds = _single_node_model(node, inputs, opsets)
+    try:
+        evaluator = ReferenceEvaluator(model)
+    except NotImplementedError:
+        raise RunError("no reference implementation is known for this op") from None
+    return _spread(node, evaluator.run(None, feeds))
+
+
+def _run_on_onnxruntime(
+    node: ir.Node, inputs: Sequence[Any], opsets: Mapping[str, int]
+) -> list[Any]:
+    model, feeds = _single_node_model(node, inputs, opsets)
+    return _spread(node, runners.OnnxRuntimeRunner(model)(feeds))
+
+
+def _single_node_model(
+    node: ir.Node, inputs: Sequence[Any], opsets: Mapping[str, int]
+) -> tuple[onnx.ModelProto, dict[str, Any]]:
+    given = {value: data for value, data in zip(node.inputs, inputs, strict=True) if value}
+    feeds = {value.name or "": data for value, data in given.items() if data is not None}
+    proto = ir.serde.serialize_node(node)
+    proto.input[:] = [name if name in feeds else "" for name in proto.input]
+    graph = onnx.helper.make_graph(
+        [proto],
+        "node",
+        [_declare(value, data) for value, data in given.items() if data is not None],
+        [onnx.helper.make_empty_tensor_value_info(name) for name in proto.output if name],
+    )
+    imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    return onnx.helper.make_model(graph, opset_imports=imports, ir_version=10), feeds
+
+
+def _declare(value: ir.Value, data: Data) -> onnx.ValueInfoProto:
+    code = onnx.helper.np_dtype_to_tensor_dtype
+    if isinstance(data, list):
+        dtype = data[0].dtype if data else element_type(value) or np.dtype(np.float32)
+        return onnx.helper.make_tensor_sequence_value_info(value.name or "", code(dtype), None)
+    return onnx.helper.make_tensor_value_info(value.name or "", code(data.dtype), data.shape)
+
+
+def _spread(node: ir.Node, results: Any) -> list[Any]:
+    """Put None in the place of each output that the node leaves out."""
+    remaining = iter(results)
+    return [next(remaining) if value.name else None for value in node.outputs]

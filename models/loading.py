@@ -1,0 +1,119 @@
+"""Reading a model, with its weights left on disk."""
+
+import os
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx
+import onnx_ir as ir
+import onnx_ir.passes.common
+
+from opwright.models.errors import InputError
+from opwright.models.graphs import all_graphs, describe, stored_tensors
+
+ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | ir.Model
+
+# What people most often hand over in place of a model, by how the file starts.
+_IMPOSTORS = {
+    b"version https://git-lfs": "a Git LFS pointer; fetch the model with `git lfs pull`",
+    b"<": "a web page; download the raw file instead",
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint; export it to ONNX first",
+    b"\x80": "a pickle, such as a PyTorch checkpoint; export it to ONNX first",
+}
+
+
+def load(source: ModelSource) -> ir.Model:
+    """Return a checked, sorted model that shares nothing editable with `source`."""
+    if isinstance(source, ir.Model):
+        model = source.clone()
+    elif isinstance(source, onnx.ModelProto):
+        model = _deserialize(source, "the model")
+    elif isinstance(source, str | os.PathLike):
+        model = _read(Path(source))
+    else:
+        raise InputError(f"expected a path, a ModelProto or an ir.Model, not {type(source)}")
+    _check_data_files(model)
+    _order_nodes(model)
+    return model
+
+
+def _read(path: Path) -> ir.Model:
+    try:
+        proto = onnx.load(path, load_external_data=False)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except Exception as error:  # each of ONNX's formats has its own parse error
+        raise InputError(f"{path} is {_what_else(path)}") from error
+    model = _deserialize(proto, str(path))
+    for tensor in stored_tensors(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            tensor.base_dir = path.absolute().parent
+    return model
+
+
+def _what_else(path: Path) -> str:
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start[4:8] == b"ORTM":
+        return "in onnxruntime's .ort format; use the .onnx file that it was made from"
+    known = (kind for magic, kind in _IMPOSTORS.items() if start.lstrip().startswith(magic))
+    return next(known, "not an ONNX model, or is cut short; export or download it again")
+
+
+def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
+    if not proto.HasField("graph"):
+        raise InputError(f"{label} holds no graph: it is empty or not an ONNX model")
+    if proto.graph.sparse_initializer:
+        raise InputError(f"{label} has sparse initializers, which are not supported")
+    try:
+        return ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise InputError(f"{label} is malformed: {cause}") from error
+
+
+def _check_data_files(model: ir.Model) -> None:
+    for tensor in stored_tensors(model):
+        if not isinstance(tensor, ir.ExternalTensor):
+            continue
+        location = Path(tensor.location)
+        if location.is_absolute() or ".." in location.parts:
+            raise InputError(
+                f"the data of {tensor.name!r} is outside the model's folder: {location}"
+            )
+        path = Path(tensor.path)
+        if not path.is_file():
+            raise InputError(f"the data file {path} is missing; keep it beside the model")
+        if path.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+            raise InputError(
+                f"the data file {path} is cut short: {tensor.name!r} lies past its end"
+            )
+
+
+def _order_nodes(model: ir.Model) -> None:
+    """Sort the nodes where they are out of order, and refuse values that nothing defines."""
+    defined: set[ir.Value | None] = {None}
+    in_order = True
+    for graph in all_graphs(model):
+        defined.update(graph.inputs, graph.initializers.values())
+        for node in graph:
+            for value in node.inputs:
+                if value is None or value in defined:
+                    continue
+                if value.producer() is None:
+                    raise InputError(
+                        f"{describe(node)} reads {value.name!r}, which nothing defines"
+                    )
+                in_order = False
+            defined.update(node.outputs)
+        for value in graph.outputs:
+            if value not in defined and value.producer() is None:
+                raise InputError(f"nothing defines the output {value.name!r}")
+    # The walk above cannot tell whether a subgraph reads an outer value too early.
+    if not in_order or len(list(all_graphs(model))) > 1:
+        try:
+            ir.passes.common.TopologicalSortPass()(model)
+        except ValueError as error:
+            raise InputError("the graph has a cycle: a node depends on its own output") from error

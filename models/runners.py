@@ -1,0 +1,111 @@
+"""Running a model on onnxruntime, whatever the dtypes of its inputs and outputs."""
+
+import ctypes
+import functools
+import re
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+
+from opwright.models import saving
+from opwright.models.dtypes import Array, Data
+from opwright.models.errors import RunError
+
+_FATAL_ONLY = 4
+# Types that onnxruntime does not convert from or to NumPy.
+_EXOTIC_TYPE = re.compile(r"tensor\((bfloat16|float8\w+)\)")
+
+
+class Runner(Protocol):
+    def __call__(self, feeds: Mapping[str, Data], /) -> list[Data]:
+        """Return the model's outputs, or raise RunError."""
+
+
+def quiet_options() -> onnxruntime.SessionOptions:
+    """Options for a session whose failures we report ourselves and whose threads rest when idle."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
+
+
+class OnnxRuntimeRunner:
+    def __init__(
+        self,
+        model: ir.Model | onnx.ModelProto | Path,
+        options: onnxruntime.SessionOptions | None = None,
+        timeout_seconds: float | None = None,
+    ) -> None:
+        self.session = _open(model, options or quiet_options())
+        self._timeout_seconds = timeout_seconds
+        edges = (*self.session.get_inputs(), *self.session.get_outputs())
+        self._has_exotic_types = any(_EXOTIC_TYPE.fullmatch(edge.type) for edge in edges)
+
+    def bound_to(self, feeds: Mapping[str, Data]) -> Callable[[], object]:
+        """One run on these inputs with nothing around it, for timing."""
+        if not self._has_exotic_types:
+            return functools.partial(self.session.run, None, dict(feeds))
+        values = {name: _to_ort_value(np.asarray(data)) for name, data in feeds.items()}
+        return functools.partial(self.session.run_with_ort_values, None, values)
+
+    def __call__(self, feeds: Mapping[str, Data], /) -> list[Data]:
+        options = onnxruntime.RunOptions()
+        options.log_severity_level = _FATAL_ONLY
+        # Generated inputs can keep a Loop going for ever.
+        timer = threading.Timer(self._timeout_seconds or 0, setattr, (options, "terminate", True))
+        if self._timeout_seconds:
+            timer.start()
+        try:
+            if not self._has_exotic_types:
+                return list(self.session.run(None, dict(feeds), options))
+            values = {name: _to_ort_value(np.asarray(data)) for name, data in feeds.items()}
+            results = self.session.run_with_ort_values(None, values, options)
+            return [_from_ort_value(result) for result in results]
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise RunError(_cause(error)) from error
+        finally:
+            timer.cancel()
+
+
+def _open(model: ir.Model | onnx.ModelProto | Path, options: onnxruntime.SessionOptions) -> Any:
+    if isinstance(model, ir.Model):
+        if not saving.needs_data_file(model):
+            return _open(ir.serde.serialize_model(model), options)
+        with tempfile.TemporaryDirectory(prefix="opwright-") as folder:
+            saving.save(model, Path(folder, "model.onnx"))
+            return _open(Path(folder, "model.onnx"), options)
+    source = model if isinstance(model, Path) else model.SerializeToString()
+    try:
+        return onnxruntime.InferenceSession(
+            source, options, ["CPUExecutionProvider"], enable_fallback=False
+        )
+    except Exception as error:
+        raise RunError(_cause(error)) from error
+
+
+def _cause(error: Exception) -> str:
+    """onnxruntime's message without its status code and its place in the C++ source."""
+    message = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+    return re.sub(r"/onnxruntime_src/\S+ .*?\)( const)? (?=[A-Z\w])", "", message).strip()
+
+
+def _to_ort_value(array: Array) -> Any:
+    code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    contiguous = np.require(array, requirements="C")
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(contiguous, code)
+
+
+def _from_ort_value(value: Any) -> Array:
+    result = np.empty(value.shape(), onnx.helper.tensor_dtype_to_np_dtype(value.element_type()))
+    if result.dtype.hasobject:
+        return np.asarray(value.numpy())
+    if result.size:
+        ctypes.memmove(result.ctypes.data, value.data_ptr(), result.nbytes)
+    return result

@@ -1,0 +1,1 @@
+"""The op record, the built-in ops and their way into onnxruntime."""

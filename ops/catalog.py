@@ -1,0 +1,64 @@
+"""Every op that this process knows: the built-in ones, installed plug-ins and the user's."""
+
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+import sys
+from pathlib import Path
+
+from opwright.models.errors import InputError, OpwrightError
+from opwright.ops.record import Op
+
+ENTRY_POINT_GROUP = "opwright.ops"
+
+_ops: dict[tuple[str, str], Op] = {}
+
+
+def add(op: Op) -> None:
+    earlier = _ops.get((op.domain, op.name), op)
+    # A notebook's cell or a reloaded module may define its own op again.
+    if earlier.reference.__module__ != op.reference.__module__:
+        raise ValueError(f"{earlier.reference.__module__} already defines it in {op.domain!r}")
+    _ops[op.domain, op.name] = op
+
+
+def all_ops() -> list[Op]:
+    _discover()
+    return list(_ops.values())
+
+
+def find(domain: str, name: str) -> Op | None:
+    _discover()
+    return _ops.get((domain, name))
+
+
+@functools.cache
+def _discover() -> None:
+    for definition in sorted(Path(__file__).parent.glob("*/definition.py")):
+        importlib.import_module(f"{__package__}.{definition.parent.name}.definition")
+    for entry_point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
+        entry_point.load()
+
+
+def load_module(name: str) -> None:
+    """Import a user's ops, from a Python file or from a module's name."""
+    _discover()
+    path = Path(name)
+    is_file = path.suffix == ".py"
+    if is_file and not path.is_file():
+        raise InputError(f"cannot load ops from {name}: there is no such file")
+    # As `python FILE` and `python -m MODULE` do, so that the module can import its neighbours.
+    sys.path.insert(0, str(path.resolve().parent if is_file else Path.cwd()))
+    try:
+        spec = importlib.util.spec_from_file_location(path.stem, path) if is_file else None
+        if spec is None or spec.loader is None:
+            importlib.import_module(name)
+        else:
+            module = importlib.util.module_from_spec(spec)
+            sys.modules.setdefault(spec.name, module)
+            spec.loader.exec_module(module)
+    except OpwrightError:
+        raise
+    except Exception as error:  # the user's code may raise anything
+        raise InputError(f"cannot load ops from {name}: {error!r}") from error

@@ -1,0 +1,1 @@
+"""What decompositions and rules see of a graph: facts about values, and a builder."""

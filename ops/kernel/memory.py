@@ -1,0 +1,70 @@
+"""Moving elements about: short or long runs, within the caches or past them."""
+
+from typing import Any
+
+from opwright.models.dtypes import Array
+from opwright.ops.kernel import simd
+from opwright.ops.kernel.native import address_of, jit
+from opwright.ops.kernel.simd import VECTOR_BYTES
+
+# An output this large has left the caches before anything reads it, and writing through them
+# would first read every line.
+STREAMING_BYTES = 12 << 20
+# Waking another thread costs about as much as moving this much.
+_SMALLEST_TASK_BYTES = 64 << 10
+_LARGEST_TASK_BYTES = 512 << 10
+_TASKS_WANTED = 16
+
+
+@jit
+def task_bytes(total_bytes: int) -> int:
+    """How much of a memory-bound job to give each task."""
+    return min(max(total_bytes // _TASKS_WANTED, _SMALLEST_TASK_BYTES), _LARGEST_TASK_BYTES)
+
+
+@jit
+def copy(target: Array, target_start: int, source: Array, source_start: int, count: int) -> None:
+    lanes = simd.lanes_of(target)
+    if count < lanes:
+        simd.store_first(
+            target, target_start, simd.load_first(source, source_start, lanes, count), count
+        )
+        return
+    last = count - lanes  # overlaps the vector before it, which spares a tail
+    for offset in range(0, last, lanes):
+        simd.store(target, target_start + offset, simd.load(source, source_start + offset, lanes))
+    simd.store(target, target_start + last, simd.load(source, source_start + last, lanes))
+
+
+@jit
+def fill(target: Array, start: int, value: Any, count: int) -> None:
+    lanes = simd.lanes_of(target)
+    vector = simd.splat(value, lanes)
+    if count < lanes:
+        simd.store_first(target, start, vector, count)
+        return
+    for offset in range(0, count - lanes, lanes):
+        simd.store(target, start + offset, vector)
+    simd.store(target, start + count - lanes, vector)
+
+
+@jit
+def is_aligned(array: Array, index: int) -> bool:
+    return bool((address_of(array) + index * array.itemsize) % VECTOR_BYTES == 0)
+
+
+@jit
+def copy_streaming(
+    target: Array, target_start: int, source: Array, source_start: int, count: int
+) -> None:
+    """Copy past the caches. The task must end with `simd.fence`."""
+    lanes = simd.lanes_of(target)
+    head = -(address_of(target) // target.itemsize + target_start) % lanes
+    body = max(count - head, 0) // lanes * lanes
+    if body == 0 or not is_aligned(target, target_start + head):
+        head, body = count, 0
+    copy(target, target_start, source, source_start, head)
+    for offset in range(head, head + body, lanes):
+        simd.stream(target, target_start + offset, simd.load(source, source_start + offset, lanes))
+    done = head + body
+    copy(target, target_start + done, source, source_start + done, count - done)

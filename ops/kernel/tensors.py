@@ -1,0 +1,95 @@
+"""A kernel's inputs and outputs: views of onnxruntime's own buffers."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+from numba.core import cgutils
+
+from opwright.models.dtypes import Array
+from opwright.ops.kernel.failure import emit_status_check
+from opwright.ops.kernel.native import (
+    WORD,
+    address_of,
+    array_at,
+    emit_api_call,
+    emit_words,
+    intrinsic,
+    jit,
+)
+from opwright.ops.kernel.scope import Context, scratch
+from opwright.ops.runtime.abi import Slot
+from opwright.ops.shapes import require
+
+# Numba has no 16-bit floats on the CPU. `simd.load` and `simd.store` convert these.
+FLOAT16_BITS = np.dtype([("float16", np.uint16)])
+BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])
+
+
+class Tensor(NamedTuple):
+    data: Array
+    """Flat, so that one compiled kernel serves every rank."""
+    shape: Array
+
+
+@intrinsic
+def _call(typing: Any, ctx: Any, slot: Any, words: Any) -> Any:
+    """Call a function of onnxruntime that cannot fail."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        arguments = emit_words(context, builder, words, values[2])
+        return emit_api_call(builder, builder.extract_value(values[0], 0), values[1], arguments)
+
+    return types.int64(ctx, slot, words), emit
+
+
+@intrinsic
+def _fetch(typing: Any, ctx: Any, slot: Any, words: Any) -> Any:
+    """Call a function of onnxruntime whose last parameter receives a word."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = cgutils.alloca_once_value(builder, WORD(0))
+        arguments = [
+            *emit_words(context, builder, words, values[2]),
+            builder.ptrtoint(result, WORD),
+        ]
+        status = emit_api_call(builder, builder.extract_value(values[0], 0), values[1], arguments)
+        emit_status_check(context, builder, status)
+        return builder.load(result)
+
+    return types.int64(ctx, slot, words), emit
+
+
+@jit
+def product(sizes: Array, start: int, stop: int) -> int:
+    result = 1
+    for axis in range(start, stop):
+        result *= sizes[axis]
+    return result
+
+
+@jit
+def locate_input(ctx: Context, index: int) -> tuple[int, int, Array]:
+    """The address, the element count and the shape of an input."""
+    value = _fetch(ctx, Slot.KernelContext_GetInput, (ctx.handle, index))
+    require(value != 0, "input {} is missing", index)
+    info = _fetch(ctx, Slot.GetTensorTypeAndShape, (value,))
+    shape = scratch(ctx, _fetch(ctx, Slot.GetDimensionsCount, (info,)), np.int64)
+    _call(ctx, Slot.GetDimensions, (info, address_of(shape), shape.size))
+    _call(ctx, Slot.ReleaseTensorTypeAndShapeInfo, (info,))
+    return _fetch(ctx, Slot.GetTensorMutableData, (value,)), product(shape, 0, shape.size), shape
+
+
+@jit
+def output(ctx: Context, index: int, shape: Any, dtype: Any) -> Array:
+    """Allocate an output, given its shape as an array or a tuple, and return it flat."""
+    sizes = scratch(ctx, len(shape), np.int64)
+    for axis in range(len(shape)):
+        sizes[axis] = shape[axis]
+        require(sizes[axis] >= 0, "output {} cannot have an axis of size {}", index, sizes[axis])
+    arguments = (ctx.handle, index, address_of(sizes), sizes.size)
+    value = _fetch(ctx, Slot.KernelContext_GetOutput, arguments)
+    count = product(sizes, 0, sizes.size)
+    if value == 0:  # the node leaves this output out
+        return scratch(ctx, count, dtype)
+    return array_at(_fetch(ctx, Slot.GetTensorMutableData, (value,)), count, dtype)

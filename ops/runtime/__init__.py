@@ -1,0 +1,1 @@
+"""The bridge that makes kernels custom ops of onnxruntime."""

@@ -1,0 +1,1 @@
+"""The rewrite driver, its rules and its targets."""

@@ -1,0 +1,1 @@
+"""Rules that replace standard nodes with a faster custom op."""

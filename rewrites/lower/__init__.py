@@ -1,0 +1,1 @@
+"""Rules that replace a node which the target cannot run."""

@@ -1,0 +1,50 @@
+"""Where, on types for which a target has no kernel or gives a wrong result."""
+
+import onnx_ir as ir
+
+from opwright.models import dtypes
+from opwright.ops.masked_fill.definition import may_hold_negative_zero, select_exactly
+from opwright.rewrites.matching import operands
+from opwright.rewrites.rule import Replacement, Site, Stage, rule
+
+# Where only moves values, so any type that holds their bits will do.
+_CARRIERS = {
+    dtypes.INT8: dtypes.INT32,
+    dtypes.INT16: dtypes.INT32,
+    dtypes.UINT8: dtypes.INT32,
+    dtypes.UINT16: dtypes.INT32,
+    dtypes.UINT32: dtypes.INT64,
+    dtypes.UINT64: dtypes.INT64,
+    dtypes.FLOAT16: dtypes.FLOAT32,
+    dtypes.BFLOAT16: dtypes.FLOAT32,
+}
+
+
+@rule(Stage.LOWER, "Where")
+def where_as_logic(g: Site, node: ir.Node) -> Replacement:
+    """Write a Where on bool with And, Or and Not."""
+    condition, chosen, other = operands(node, 3)
+    if g.dtype(chosen) != dtypes.BOOL:
+        return None
+    if g.shape(chosen) == () and g.constant(chosen) is not None:
+        return g.Or(condition, other) if g.known(chosen) else g.And(g.Not(condition), other)
+    return g.Or(g.And(condition, chosen), g.And(g.Not(condition), other))
+
+
+@rule(Stage.LOWER, "Where")
+def where_keeping_negative_zero(g: Site, node: ir.Node) -> Replacement:
+    """Keep the sign of a constant -0.0 that a Where chooses."""
+    condition, chosen, other = operands(node, 3)
+    if g.constant(chosen) is None or not may_hold_negative_zero(g, chosen):
+        return None
+    return select_exactly(g, condition, chosen, other)
+
+
+@rule(Stage.LOWER, "Where")
+def where_in_wider_type(g: Site, node: ir.Node) -> Replacement:
+    """Run a Where in a type that holds every value of its own."""
+    condition, chosen, other = operands(node, 3)
+    dtype = g.dtype(chosen)
+    if (carrier := _CARRIERS.get(dtype)) is None:
+        return None
+    return g.cast(g.Where(condition, g.cast(chosen, carrier), g.cast(other, carrier)), dtype)

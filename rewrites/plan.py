@@ -1,0 +1,94 @@
+"""The order of work: recognise, fuse, lower for the target, store decompositions, tidy."""
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from opwright.models.errors import IllegalModelError, InputError
+from opwright.models.graphs import all_nodes, nested_graphs
+from opwright.ops import catalog
+from opwright.ops.graph.builder import NeedsOpset
+from opwright.ops.graph.facts import Facts
+from opwright.ops.graph.schemas import NEWEST_OPSET
+from opwright.ops.record import DOMAIN_VERSION
+from opwright.rewrites import embedding, opsets, targets
+from opwright.rewrites.driver import Driver, Log
+from opwright.rewrites.rule import Stage, all_rules
+from opwright.rewrites.targets import Target
+
+OLDEST_OPSET = 7
+# For a model of foreign nodes alone, which names no standard opset.
+_DEFAULT_OPSET = 17
+
+
+def rewrite_in_place(
+    model: ir.Model, target: Target, opset: int | None = None, skipped: Collection[str] = ()
+) -> Log:
+    if unknown := set(skipped) - {rule.name for rule in all_rules()}:
+        raise InputError(f"there is no rule {min(unknown)!r}; `opwright rules` lists them")
+    if opset is not None and not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+        raise InputError(f"the opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, not {opset}")
+    domains_before, functions_before = _domains_in_use(model), _functions_in_use(model)
+    for function in model.functions.values():
+        for domain, version in function.opset_imports.items():
+            model.opset_imports.setdefault(domain, version)
+    model.opset_imports.setdefault("", opset or _DEFAULT_OPSET)
+    facts = Facts(model)
+    driver = Driver(facts, target, skipped)
+    wanted = opset or facts.opset
+    while True:
+        try:
+            _rewrite_at(driver, wanted, skipped)
+            break
+        except NeedsOpset as need:
+            if opset is not None:
+                message = f"the rewrite needs opset {need.opset}, but {opset} was asked for"
+                raise IllegalModelError(message) from None
+            wanted = need.opset
+    facts.restore()
+    _tidy(model, domains_before, functions_before)
+    return driver.log
+
+
+def _rewrite_at(driver: Driver, opset: int, skipped: Collection[str]) -> None:
+    facts, model = driver.facts, driver.facts.model
+    if opset != facts.opset:
+        label = f"opset {facts.opset} to {opset}"
+        driver.log.changes[opsets.RULE_NAME, label] += opsets.convert(facts, opset)
+    driver.log.illegal.clear()
+    driver.run(model.graph, Stage.RECOGNIZE)
+    if driver.target.fuses:
+        driver.run(model.graph, Stage.FUSE)
+    driver.run(model.graph, Stage.LOWER)
+    portable = Driver(facts, targets.find(targets.PORTABLE), skipped)
+    driver.log.illegal |= embedding.embed_decompositions(portable)
+
+
+def _domains_in_use(model: ir.Model) -> set[str]:
+    return {node.domain for node in all_nodes(model)}
+
+
+def _functions_in_use(model: ir.Model) -> set[ir.OperatorIdentifier]:
+    used: set[ir.OperatorIdentifier] = set()
+    pending = [model.graph] if model.functions else []
+    while pending:
+        called = {node.op_identifier() for graph in nested_graphs(pending.pop()) for node in graph}
+        pending += [model.functions[key].graph for key in (called & model.functions.keys()) - used]
+        used |= called & model.functions.keys()
+    return used
+
+
+def _tidy(
+    model: ir.Model, domains_before: set[str], functions_before: set[ir.OperatorIdentifier]
+) -> None:
+    """Drop what the rewrite made needless, and import the domains that it brought in."""
+    in_use = _functions_in_use(model)
+    for key, function in list(model.functions.items()):
+        is_stale = function.opset_imports.get("", 0) not in (0, model.opset_imports[""])
+        if key not in in_use and (key in functions_before or is_stale or catalog.find(*key[:2])):
+            del model.functions[key]
+    domains = _domains_in_use(model)
+    for domain in domains_before - domains - {""}:
+        model.opset_imports.pop(domain, None)
+    for domain in sorted(domains):
+        model.opset_imports.setdefault(domain, DOMAIN_VERSION)

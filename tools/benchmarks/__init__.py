@@ -1,0 +1,1 @@
+"""Benchmarks against peers. `python -m opwright.tools.benchmarks [SUITE]...` runs them."""

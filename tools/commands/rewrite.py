@@ -1,0 +1,63 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from opwright.tools import console, options
+
+if TYPE_CHECKING:
+    from opwright.report import Report
+
+
+def main(
+    model: options.Model,
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the result.")],
+    target: Annotated[
+        str | None, typer.Option(help="What it must run on. [default: portable; cpu with --fuse]")
+    ] = None,
+    opset: Annotated[int | None, typer.Option(help="Convert to this opset.")] = None,
+    fuse: Annotated[bool, typer.Option("--fuse", help="Use opwright's kernels.")] = False,
+    skip: Annotated[list[str] | None, typer.Option(metavar="RULE", help="Turn a rule off.")] = None,
+    verify: Annotated[bool, typer.Option(help="Compare the result with the original.")] = True,
+    inputs: options.Inputs = None,
+    shape: options.Shapes = None,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Say why rules declined.")
+    ] = False,
+    json: options.Json = False,
+    ops: options.Ops = None,
+) -> None:
+    """Rewrite a model so that it runs on a target."""
+    from opwright import pipeline
+
+    result = pipeline.rewrite(
+        model,
+        target,
+        fuse,
+        opset,
+        verify,
+        skip=skip or (),
+        inputs=options.given_inputs(inputs, model),
+        shapes=options.parse_shapes(shape),
+    )
+    result.save(output)
+    if json:
+        console.print_json({"output": str(output), **result.report.as_dict()})
+    else:
+        _print_report(result.report, output, verbose)
+
+
+def _print_report(report: "Report", output: Path, verbose: bool) -> None:
+    if report.changes:
+        rows = [(change.rule, change.op, change.count) for change in report.changes]
+        console.print_table(("Rule", "Replaced", "Nodes"), rows)
+    else:
+        console.print_text("Nothing needed to change.")
+    for declined in report.declined if verbose else ():
+        console.print_text(f"{declined.rule} left {declined.node}: {declined.reason}")
+    outcome = "Verified on" if report.verification else "Not checked:"
+    console.print_text(f"{outcome} {report.verification.detail}.")
+    console.print_text(
+        f"Wrote {output} for {report.target}: opset {report.opset}, "
+        f"{report.nodes_before} -> {report.nodes_after} nodes."
+    )

@@ -1,0 +1,15 @@
+from opwright.tools import console, options
+
+
+def main(json: options.Json = False, ops: options.Ops = None) -> None:
+    """List the rewrite rules."""
+    from opwright.rewrites.rule import all_rules
+
+    rows = [
+        {"rule": rule.name, "stage": rule.stage.value, "summary": rule.summary}
+        for rule in all_rules()
+    ]
+    if json:
+        console.print_json(rows)
+    else:
+        console.print_table(("Rule", "Stage", "What it does"), [[*row.values()] for row in rows])

@@ -1,0 +1,31 @@
+import dataclasses
+from typing import Annotated
+
+import typer
+
+from opwright.tools import console, options
+
+_LEADS = {"verified": "Verified on", "mismatch": "Different:", "unverified": "Not checked:"}
+
+
+def main(
+    original: options.Model,
+    other: options.Model,
+    inputs: options.Inputs = None,
+    shape: options.Shapes = None,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, help="For floats, relative. [default: by dtype]")
+    ] = None,
+    json: options.Json = False,
+    ops: options.Ops = None,
+) -> None:
+    """Check that two models give the same results."""
+    from opwright import pipeline
+
+    given = options.given_inputs(inputs, original)
+    outcome = pipeline.verify(original, other, given, options.parse_shapes(shape), tolerance)
+    if json:
+        console.print_json(dataclasses.asdict(outcome))
+    else:
+        console.print_text(f"{_LEADS[outcome.status]} {outcome.detail}.")
+    raise typer.Exit(0 if outcome else 1)
