@@ -71,7 +71,7 @@ class _Check:
             ("constant inputs", {"constants": later_inputs}),
         ):
             with self._blaming(f"the decomposition for {label}"):
-                model, feeds = sample_model(self._op, self._sample, **options)  # type: ignore[arg-type]
+                model, feeds = sample_model(self._op, self._sample, **options)
                 rewritten = pipeline.rewrite(model, verify=False).model
                 self._compare(pipeline.open_runner(rewritten, with_kernels=False)(feeds), expected)
 

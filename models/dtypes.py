@@ -55,3 +55,7 @@ def name_of(dtype: DType) -> str:
 def is_float(dtype: DType) -> bool:
     # The kind of ml_dtypes' floats is "V".
     return "float" in dtype.name
+
+
+def has_negative_zero(array: Array) -> bool:
+    return is_float(array.dtype) and bool(np.any((array == 0) & np.signbit(array)))

@@ -73,9 +73,9 @@ def describe(node: ir.Node) -> str:
     return f"the {op_name(node)} node that makes {node.outputs[0].name!r}"
 
 
-def element_type(value: ir.Value) -> DType | None:
+def element_type(value: ir.Value | None) -> DType | None:
     """The dtype of a tensor, or of the tensors in a sequence."""
-    return None if value.dtype in (None, ir.DataType.UNDEFINED) else value.dtype.numpy()  # type: ignore[union-attr]
+    return value.dtype.numpy() if value is not None and value.dtype else None
 
 
 def to_array(tensor: ir.TensorProtocol) -> Array:

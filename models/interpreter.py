@@ -41,7 +41,7 @@ class Interpreter:
 
     def __call__(self, feeds: Mapping[str, Data], /) -> list[Data]:
         graph = self._model.graph
-        given = {value: feeds[value.name] for value in graph.inputs if value.name in feeds}
+        given = {value: feeds[value.name or ""] for value in graph.inputs if value.name in feeds}
         with np.errstate(all="ignore"):
             return self._run_graph(graph, given, {})
 

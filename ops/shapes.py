@@ -21,7 +21,7 @@ class Spec(NamedTuple):
 
 
 def require(condition: Any, message: str, *numbers: Any) -> None:
-    """Fail unless `condition` holds, with an integer in place of each `{}`. Works in kernels too."""
+    """Fail unless `condition` holds, with an integer in place of each `{}`. Kernels can call it."""
     if not condition:
         raise ValueError(message.format(*numbers))
 

@@ -114,7 +114,7 @@ class Builder:
         return results
 
     def call(self, op: Op, /, *inputs: Operand, **attributes: Any) -> Any:
-        """A node of one of our ops. It returns what the op's reference does: one value or a list."""
+        """A node of one of our ops. Like the op's reference, it gives one value or a list."""
         count = attributes.pop(NUM_OUTPUTS, len(op.outputs))
         try:
             binding = op.bind(

@@ -131,7 +131,10 @@ class Facts:
         for value in graph.initializers.values():
             if (tensor := value.const_value) is not None:
                 self._remember(value)
-                value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.dims)
+                value.type, value.shape = (
+                    ir.TensorType(tensor.dtype),
+                    ir.Shape(tensor.shape.numpy()),
+                )
         if owner is None:
             return
         # Loop and Scan line their last inputs up with their body's. Sizes may change each turn.
@@ -140,7 +143,7 @@ class Facts:
             if value not in self._declared:
                 self._remember(value)
                 source = given.get(value) if owner.op_type in ("Loop", "Scan") else None
-                value.type = value.type or (source and source.type)
+                value.type = value.type or (source.type if source else None)
                 self._set_shape(value, _rank_only(value.shape))
 
     def infer(self, node: ir.Node) -> None:
@@ -271,7 +274,7 @@ class Facts:
     def _infer_op(self, node: ir.Node, op: Op) -> None:
         try:
             inputs = op.padded(node.inputs)
-            binding = op.bind([value and element_type(value) for value in inputs])
+            binding = op.bind(list(map(element_type, inputs)))
             keywords = op.keywords(attribute_values(node), len(node.outputs))
             if not op.is_variadic and len(node.outputs) > len(op.outputs):
                 raise ValueError(f"it has {len(node.outputs)} outputs, not {len(op.outputs)}")

@@ -60,7 +60,7 @@ def typed_values(schema: OpSchema, node: ir.Node) -> Iterator[tuple[str, ir.Valu
 
 
 def _stretched(names: Sequence[str], count: int) -> list[str]:
-    return [*names, *names[-1:] * (count - len(names))][:count]
+    return [*names, *list(names[-1:]) * (count - len(names))][:count]
 
 
 def type_text(type_: ir.TypeProtocol | None) -> str:
@@ -68,4 +68,4 @@ def type_text(type_: ir.TypeProtocol | None) -> str:
     if isinstance(type_, ir.SequenceType | ir.OptionalType):
         kind = "seq" if isinstance(type_, ir.SequenceType) else "optional"
         return f"{kind}({type_text(type_.elem_type)})"
-    return f"tensor({type_.dtype.name.lower()})" if type_ else "unknown"
+    return f"tensor({type_.dtype.name.lower()})" if type_ and type_.dtype else "unknown"

@@ -6,10 +6,11 @@ from opwright.models.dtypes import Array
 from opwright.ops.kernel import simd
 from opwright.ops.kernel.native import address_of, jit
 from opwright.ops.kernel.simd import VECTOR_BYTES
+from opwright.ops.runtime.machine_code import last_cache_bytes
 
-# An output this large has left the caches before anything reads it, and writing through them
-# would first read every line.
-STREAMING_BYTES = 12 << 20
+# An output this large does not fit in the last cache beside its input, and writing through the
+# caches would first read every line.
+STREAMING_BYTES = last_cache_bytes() * 3 // 4
 # Waking another thread costs about as much as moving this much.
 _SMALLEST_TASK_BYTES = 64 << 10
 _LARGEST_TASK_BYTES = 512 << 10

@@ -47,7 +47,7 @@ def may_hold_negative_zero(g: Builder, value: Value) -> bool:
     if not dtypes.is_float(g.dtype(value)):
         return False
     known = g.constant(value)
-    return known is None or bool(np.any((known == 0) & np.signbit(known)))
+    return known is None or dtypes.has_negative_zero(known)
 
 
 def select_exactly(g: Builder, condition: Value, chosen: Value, other: Value) -> Value:

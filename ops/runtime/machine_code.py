@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import os
+from pathlib import Path
 from typing import Any
 
 from llvmlite import binding as llvm
@@ -18,6 +19,12 @@ def host() -> tuple[str, str]:
     if name := os.environ.get("NUMBA_CPU_NAME"):
         return name, os.environ.get("NUMBA_CPU_FEATURES", "")
     return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+
+
+def last_cache_bytes() -> int:
+    """The size of the largest cache, or a typical one where the system does not say."""
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return max((int(size.read_text().strip("K\n")) << 10 for size in sizes), default=32 << 20)
 
 
 def _target_machine() -> Any:

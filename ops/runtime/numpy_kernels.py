@@ -65,4 +65,4 @@ def _view(api: Api, value: int, shape: tuple[int, ...], dtype: DType) -> Array:
     if size == 0:
         return np.empty(shape, dtype)
     memory = (ctypes.c_char * size).from_address(api.fetch(Slot.GetTensorMutableData, value))
-    return np.ndarray(shape, dtype, memory)
+    return np.ndarray(shape, dtype, memoryview(memory))

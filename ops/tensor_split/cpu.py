@@ -38,6 +38,25 @@ def _edge(cuts: Tensor, length: int, index: int, count: int) -> int:
 
 
 @jit
+def _copy_strided(target: Array, source: Array, stride: int) -> None:
+    for index in range(target.size):
+        target[index] = source[np.uint64(index * stride)]  # unsigned, so it cannot wrap around
+
+
+@jit
+def _copy_column(target: Array, source: Array, stride: int) -> None:
+    # With a constant stride, the loop becomes whole loads and shuffles.
+    if stride == 2:
+        _copy_strided(target, source, 2)
+    elif stride == 3:
+        _copy_strided(target, source, 3)
+    elif stride == 4:
+        _copy_strided(target, source, 4)
+    else:
+        _copy_strided(target, source, stride)
+
+
+@jit
 def _copy_pieces(
     ctx: Context, task: int, x: Array, rows: int, rows_per_task: int, shares: int, pieces: _Pieces
 ) -> None:
@@ -50,8 +69,8 @@ def _copy_pieces(
         begin = width * share // shares
         count = width * (share + 1) // shares - begin
         if width == 1:
-            for row in range(first_row, last_row if count else 0):
-                out[row] = x[row * row_width + start]
+            if count:
+                _copy_column(out[first_row:last_row], x[first_row * row_width + start :], row_width)
         elif streams and count * x.itemsize >= 1024:
             for row in range(first_row, last_row):
                 copy_streaming(out, row * width + begin, x, row * row_width + start + begin, count)

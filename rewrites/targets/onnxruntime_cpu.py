@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 from onnx.defs import OpSchema
 from onnxruntime.capi import _pybind_state
@@ -64,7 +63,7 @@ class OnnxRuntimeCpu:
         )
 
     def _objection_to_op(self, node: ir.Node, op: Op) -> str | None:
-        binding = op.bind([value and element_type(value) for value in node.inputs])
+        binding = op.bind(list(map(element_type, node.inputs)))
         if binding.keys() != op.types.keys() or not op.runs_in_session(binding):
             return "it has no kernel for these types"
         if op.decompose is not None:
@@ -104,7 +103,7 @@ def _objection_to_types(
 
 
 def _known_fault(node: ir.Node) -> str | None:
-    if node.op_type == "Where" and (chosen := constant_of(node.inputs[1])) is not None:
-        if dtypes.is_float(chosen.dtype) and np.any((chosen == 0) & np.signbit(chosen)):
-            return "onnxruntime's Where turns a chosen -0.0 into +0.0"
+    chosen = constant_of(node.inputs[1]) if node.op_type == "Where" and node.inputs[1:] else None
+    if chosen is not None and dtypes.has_negative_zero(chosen):
+        return "onnxruntime's Where turns a chosen -0.0 into +0.0"
     return None

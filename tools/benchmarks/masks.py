@@ -22,6 +22,6 @@ def mask(kind: str, batch: int, length: int) -> Array:
 
 
 def padded_lengths(batch: int, length: int) -> Array:
-    """Spread evenly from the full length down to an eighth of it; five eighths for a batch of one."""
+    """Spread evenly from the full length down to an eighth; five eighths for a batch of one."""
     shares = np.linspace(1, 1 / 8, batch) if batch > 1 else np.array([5 / 8])
     return np.maximum(shares * length, 1).astype(np.int64)

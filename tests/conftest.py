@@ -1,0 +1,17 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+from hypothesis import HealthCheck, settings
+
+# The same examples on every run, and no deadline, since the first one compiles a kernel.
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=150,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("long", settings.get_profile("quick"), max_examples=5000)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
