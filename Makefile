@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow lint format bench clean
+.PHONY: demo test test-slow lint format bench conformance clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -42,6 +42,10 @@ format: $(VENV)/has-lint
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m opwright.tools.benchmarks $(SUITES)
+
+RUNTIMES ?= cpu openvino
+conformance: $(VENV)/has-conformance
+	$(BIN)/python -m opwright.tools.targets.conformance $(RUNTIMES) --only '$(ONLY)'
 
 clean:
 	rm -rf build dist $(VENV)

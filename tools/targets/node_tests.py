@@ -1,0 +1,77 @@
+"""ONNX's node tests, and running one of them."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.runner import Runner
+
+from opwright.tools.targets.runtimes import RUNTIMES
+
+PASS = "pass"
+WILL_NOT_LOAD = "will not load"
+_LONGEST_DETAIL = 240
+
+
+class NodeTest(NamedTuple):
+    name: str
+    model: onnx.ModelProto
+    data_sets: list[tuple[list[Any], list[Any]]]
+    """Inputs and expected outputs."""
+    rtol: float
+    atol: float
+
+
+class Outcome(NamedTuple):
+    status: str
+    detail: str = ""
+
+
+CRASH = Outcome("crash or hang")
+
+
+def node_tests(pattern: str = "") -> list[NodeTest]:
+    with warnings.catch_warnings(action="ignore"):  # the tests overflow on purpose
+        cases: list[Any] = collect_testcases()
+    return [
+        NodeTest(
+            case.name,
+            case.model,
+            [(_as_data(inputs), _as_data(outputs)) for inputs, outputs in case.data_sets],
+            case.rtol,
+            case.atol,
+        )
+        for case in sorted(cases, key=lambda case: case.name)
+        if re.search(pattern, case.name)
+    ]
+
+
+def _as_data(data: Any) -> Any:
+    if isinstance(data, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(data)
+    if isinstance(data, Sequence):
+        return [_as_data(each) for each in data]
+    return None if data is None else np.asarray(data)
+
+
+def run_test(runtime: str, test: NodeTest) -> Outcome:
+    """With the suite's own comparison and tolerances."""
+    status = WILL_NOT_LOAD
+    try:
+        run = RUNTIMES[runtime].load(test.model)
+        for inputs, expected in test.data_sets:
+            status = "fails to run"
+            actual = run(inputs)
+            status = "wrong result"
+            Runner.assert_similar_outputs(expected, actual, test.rtol, test.atol)
+    except Exception as error:  # the runtimes' errors share no base class
+        return failure(status, error)
+    return Outcome(PASS)
+
+
+def failure(status: str, error: Exception) -> Outcome:
+    return Outcome(status, " ".join(str(error).split())[-_LONGEST_DETAIL:])
