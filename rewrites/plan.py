@@ -4,19 +4,17 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from opwright.models.errors import IllegalModelError, InputError
+from opwright.models.errors import InputError
 from opwright.models.graphs import all_nodes, nested_graphs
 from opwright.ops import catalog
-from opwright.ops.graph.builder import NeedsOpset
 from opwright.ops.graph.facts import Facts
-from opwright.ops.graph.schemas import NEWEST_OPSET
+from opwright.ops.graph.schemas import NEWEST_OPSET, OLDEST_OPSET
 from opwright.ops.record import DOMAIN_VERSION
 from opwright.rewrites import embedding, opsets, targets
 from opwright.rewrites.driver import Driver, Log
 from opwright.rewrites.rule import Stage, all_rules
 from opwright.rewrites.targets import Target
 
-OLDEST_OPSET = 7
 # For a model of foreign nodes alone, which names no standard opset.
 _DEFAULT_OPSET = 17
 
@@ -35,26 +33,14 @@ def rewrite_in_place(
     model.opset_imports.setdefault("", opset or _DEFAULT_OPSET)
     facts = Facts(model)
     driver = Driver(facts, target, skipped)
-    wanted = opset or facts.opset
-    while True:
-        try:
-            _rewrite_at(driver, wanted, skipped)
-            break
-        except NeedsOpset as need:
-            if opset is not None:
-                message = f"the rewrite needs opset {need.opset}, but {opset} was asked for"
-                raise IllegalModelError(message) from None
-            wanted = need.opset
+    opsets.rewrite_at_best_opset(driver, opset, lambda: _run_stages(driver, skipped))
     facts.restore()
     _tidy(model, domains_before, functions_before)
     return driver.log
 
 
-def _rewrite_at(driver: Driver, opset: int, skipped: Collection[str]) -> None:
+def _run_stages(driver: Driver, skipped: Collection[str]) -> None:
     facts, model = driver.facts, driver.facts.model
-    if opset != facts.opset:
-        label = f"opset {facts.opset} to {opset}"
-        driver.log.changes[opsets.RULE_NAME, label] += opsets.convert(facts, opset)
     driver.log.illegal.clear()
     driver.run(model.graph, Stage.RECOGNIZE)
     if driver.target.fuses:

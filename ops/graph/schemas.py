@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
+OLDEST_OPSET = 7
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
 
 _REDUCTIONS = ["L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare"]

@@ -44,6 +44,7 @@ class OnnxRuntimeCpu:
     name: str
     fuses: bool
     standard_only: bool
+    opsets: range = range(7, 29)
 
     def objection(self, node: ir.Node, facts: Facts) -> str | None:
         if op := catalog.find(node.domain, node.op_type):

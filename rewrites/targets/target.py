@@ -15,5 +15,8 @@ class Target(Protocol):
     def fuses(self) -> bool:
         """Whether nodes of our ops stay in the model, to run on their kernels."""
 
+    @property
+    def opsets(self) -> range: ...
+
     def objection(self, node: ir.Node, facts: Facts) -> str | None:
         """Why the node will not run there or will give a wrong result. None if it is fine."""

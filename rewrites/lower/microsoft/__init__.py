@@ -1,0 +1,1 @@
+"""The ops that only onnxruntime knows, in standard ONNX."""

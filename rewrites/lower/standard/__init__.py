@@ -1,0 +1,1 @@
+"""Standard ops that an older opset lacks, or for which a target has no kernel."""

@@ -1,0 +1,182 @@
+"""Which opset and IR version a rewritten model gets."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import onnx_ir as ir
+
+from opwright.models.errors import IllegalModelError, InputError
+from opwright.models.graphs import subgraphs
+from opwright.models.interpreter import call_attributes
+from opwright.ops import catalog
+from opwright.ops.graph import schemas
+from opwright.ops.graph.builder import Builder, Decline, NeedsOpset
+from opwright.ops.graph.facts import Facts
+from opwright.rewrites import editing
+from opwright.rewrites.driver import Driver
+from opwright.rewrites.opsets import moving
+from opwright.rewrites.rule import Stage
+from opwright.rewrites.targets import Target
+
+RULE_NAME = "convert-opset"
+_FIRST_IR_WITH_FEEDABLE_INITIALIZERS = 4
+_FIRST_IR_WITH_OVERLOADS = 10
+
+
+def rewrite_at_best_opset(
+    driver: Driver, opset: int | None, run_stages: Callable[[], None]
+) -> None:
+    """End at `opset`. Without one, stay at the model's own unless the target or a rule cannot.
+
+    Nodes that keep the model from getting there are left in the driver's log as illegal.
+    """
+    facts, target = driver.facts, driver.target
+    original, ceiling = facts.opset, opset or target.opsets[-1]
+    if ceiling not in target.opsets:
+        span = f"{target.opsets[0]} to {target.opsets[-1]}"
+        raise InputError(f"{target.name} takes the opsets from {span}, not {opset}")
+    is_too_old = original < target.opsets[0] and target.opsets[0] > schemas.OLDEST_OPSET
+    _move(driver, opset or (target.opsets[0] if is_too_old else min(original, ceiling)))
+    _rising_as_needed(driver, run_stages)
+    if facts.opset > ceiling:
+        _descend(driver, ceiling, run_stages)
+    elif opset is None and (older := _opset_with_kernels(driver)) < facts.opset:
+        illegal = dict(driver.log.illegal)
+        if _move(driver, older):
+            driver.log.illegal = illegal
+        _rising_as_needed(driver, run_stages)
+    if facts.opset != original or opset is not None:
+        _set_ir_version(facts.model, may_lower=facts.opset <= original)
+
+
+def _descend(driver: Driver, opset: int, run_stages: Callable[[], None]) -> None:
+    illegal = dict(driver.log.illegal)
+    if obstacles := _move(driver, opset):
+        driver.log.illegal = obstacles | illegal
+        return
+    try:
+        run_stages()
+    except NeedsOpset as need:
+        message = f"the rewrite needs opset {need.opset}, but must end at {opset}"
+        raise IllegalModelError(message) from None
+
+
+def _rising_as_needed(driver: Driver, work: Callable[[], None]) -> None:
+    while True:
+        try:
+            return work()
+        except NeedsOpset as need:
+            _restate(driver, need.opset)
+
+
+def _move(driver: Driver, opset: int) -> dict[ir.Node, str]:
+    """Give the model this opset, or return the nodes that it lacks and that no rule could lower."""
+    if opset < driver.facts.opset:
+        _inline_functions(driver.facts, driver.facts.model.graph, None)
+        target, driver.log.illegal = driver.target, {}
+        driver.target = cast(Target, _OlderOpset(target, opset))
+        try:
+            _rising_as_needed(driver, lambda: driver.run(driver.facts.model.graph, Stage.LOWER))
+        finally:
+            driver.target = target
+        obstacles = {
+            node: why for node, why in driver.log.illegal.items() if node.graph is not None
+        }
+        if obstacles:
+            return obstacles
+    if opset != driver.facts.opset:
+        _restate(driver, opset)
+    return {}
+
+
+def _restate(driver: Driver, opset: int) -> None:
+    facts, source = driver.facts, driver.facts.opset
+    _inline_functions(facts, facts.model.graph, None)
+    facts.model.opset_imports[""] = opset
+    try:
+        changed = moving.move_graph(facts, facts.model.graph, source)
+    except Decline as reason:
+        raise IllegalModelError(str(reason)) from reason
+    driver.log.changes[RULE_NAME, f"opset {source} to {opset}"] += changed
+
+
+class _OlderOpset:
+    """A target that objects only to the nodes that cannot be restated for an older opset."""
+
+    def __init__(self, target: Target, opset: int) -> None:
+        self._target, self._opset = target, opset
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._target, name)
+
+    def objection(self, node: ir.Node, facts: Facts) -> str | None:
+        try:
+            moving.restated(Builder(facts, ""), node, facts.opset, self._opset)
+        except Decline as reason:
+            return f"it cannot be written at opset {self._opset}: {reason}"
+        return None
+
+
+def _opset_with_kernels(driver: Driver) -> int:
+    """Runtimes lag behind ONNX, and may run an illegal node in an older version of its op."""
+    facts, oldest = driver.facts, max(driver.target.opsets[0], schemas.OLDEST_OPSET)
+
+    def newest_for(node: ir.Node) -> int:
+        opset = facts.opset
+        while (schema := schemas.find(node.op_type, opset)) and schema.since_version > oldest:
+            opset = schema.since_version - 1
+            if _OlderOpset(driver.target, opset).objection(node, facts):
+                break
+            with _stamped(facts.model, opset):
+                if not driver.target.objection(node, facts):
+                    return opset
+        return facts.opset
+
+    standard = [node for node in driver.log.illegal if node.graph is not None and not node.domain]
+    return min(map(newest_for, standard), default=facts.opset)
+
+
+@contextlib.contextmanager
+def _stamped(model: ir.Model, opset: int) -> Iterator[None]:
+    actual, model.opset_imports[""] = model.opset_imports[""], opset
+    try:
+        yield
+    finally:
+        model.opset_imports[""] = actual
+
+
+def _inline_functions(facts: Facts, graph: ir.Graph, owner: ir.Node | None, depth: int = 0) -> None:
+    """Their bodies are written at the old opset. This also infers every type."""
+    facts.enter(graph, owner)
+    pending = [(node, depth) for node in reversed(graph)]
+    while pending:
+        node, depth = pending.pop()
+        for body in subgraphs(node):
+            _inline_functions(facts, body, node, depth)
+        facts.infer(node)
+        function = facts.model.functions.get(node.op_identifier())
+        if function is None or catalog.find(node.domain, node.op_type):
+            continue
+        if depth > len(facts.model.functions):
+            raise InputError(f"the function {function.name!r} is recursive")
+        g = Builder(facts, node.op_type)
+        results = g.inline(function.graph, node.inputs, call_attributes(node, function))
+        try:
+            written = editing.replace(g, node, results[: len(node.outputs)], RULE_NAME)
+        except Decline as reason:
+            raise InputError(f"a call does not fit {function.name!r}: {reason}") from reason
+        pending += [(each, depth + 1) for each in reversed(written)]
+
+
+def _set_ir_version(model: ir.Model, may_lower: bool) -> None:
+    """The runtimes that need an older opset also refuse a newer IR version."""
+    needed, version = moving.oldest_ir_version(model), model.ir_version
+    if may_lower:
+        has_overloads = any(node.overload for node in model.graph.all_nodes())
+        floor = _FIRST_IR_WITH_OVERLOADS if has_overloads else _FIRST_IR_WITH_FEEDABLE_INITIALIZERS
+        version = min(version, max(needed, floor))
+    version = max(version, needed)
+    if model.ir_version < _FIRST_IR_WITH_FEEDABLE_INITIALIZERS <= version:
+        model.graph.inputs[:] = [each for each in model.graph.inputs if not each.is_initializer()]
+    model.ir_version = version
