@@ -1,0 +1,1 @@
+"""Hooks that run while a framework exports a model, for faults that no later rewrite can see."""

@@ -1,0 +1,1 @@
+"""Capture for both of PyTorch's exporters. Importing a module here imports torch."""
