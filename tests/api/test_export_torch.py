@@ -10,7 +10,10 @@ from tests.support import assert_same, from_torch, op_types, run_stock, run_with
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 # An export by torch.export takes seconds, so `make test` runs few of them.
-EXPORTERS = [pytest.param(True, marks=pytest.mark.slow, id="dynamo"), pytest.param(False, id="traced")]
+EXPORTERS = [
+    pytest.param(True, marks=pytest.mark.slow, id="dynamo"),
+    pytest.param(False, id="traced"),
+]
 
 
 class Calling(torch.nn.Module):
@@ -35,7 +38,12 @@ def export(function, path, dynamo, shape=(3, 7), dtype=torch.float32, dynamic=No
     else:
         options = {"dynamic_axes": {"x": axes, "m": axes}, "opset_version": 17} | options
     return opwright.export_torch(
-        Calling(function), inputs(shape, dtype), path, dynamo=dynamo, input_names=["x", "m"], **options
+        Calling(function),
+        inputs(shape, dtype),
+        path,
+        dynamo=dynamo,
+        input_names=["x", "m"],
+        **options,
     )
 
 
@@ -58,7 +66,9 @@ SPLITS = {
     "more sections than elements": lambda x, m: x.tensor_split(sections=9, dim=-1),
     "indices": lambda x, m: torch.tensor_split(input=x, indices=(5, 2, -1, 50), dim=1),
     "indices from the shape": lambda x, m: x.tensor_split([x.shape[1] // 2, x.shape[1] - 1], 1),
-    "indices in a tensor": lambda x, m: x.tensor_split(torch.stack([m[0].sum() - 3, m[-1].sum()]), dim=1),
+    "indices in a tensor": lambda x, m: x.tensor_split(
+        torch.stack([m[0].sum() - 3, m[-1].sum()]), dim=1
+    ),
     "then reduced": lambda x, m: [p.sum(1) for p in torch.tensor_split(x.relu(), 3, dim=1)],
     "of an input filled in place": lambda x, m: (x.masked_fill_(m, 1) * 2).tensor_split(2, 1),
     "then reshaped": lambda x, m: [p.reshape(p.shape[1], -1) for p in x.tensor_split(2, 1)],

@@ -1,6 +1,5 @@
 """The calls that are captured, with their arguments in one form."""
 
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

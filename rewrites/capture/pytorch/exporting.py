@@ -105,9 +105,7 @@ def _write_with_torchscript(
 ) -> tuple[Any, dict[int, str]]:
     call.apply_defaults()
     example = (call.args, call.kwargs)
-    positions = [
-        index for index, leaf in enumerate(pytree.tree_leaves(example)) if _is_data(leaf)
-    ]
+    positions = [index for index, leaf in enumerate(pytree.tree_leaves(example)) if _is_data(leaf)]
     # Unused inputs are dropped, so only names can tell which are left.
     names = list(options.get("input_names") or ())
     names += [f"input_{index}" for index in range(len(names), len(positions))]

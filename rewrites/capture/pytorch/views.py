@@ -27,7 +27,9 @@ class Views:
         """`tree` with the latest value of each tensor in it."""
         return pytree.tree_map_only(torch.Tensor, self._latest, tree) if self._successors else tree
 
-    def note(self, source: torch.Tensor, result: Any, repeat: Callable[[torch.Tensor], Any]) -> None:
+    def note(
+        self, source: torch.Tensor, result: Any, repeat: Callable[[torch.Tensor], Any]
+    ) -> None:
         """`repeat(source)` gave `result`, which may be a view of `source` or several."""
         pieces = result if isinstance(result, tuple | list) else [result]
         for index, piece in enumerate(pieces):
@@ -40,7 +42,8 @@ class Views:
                 self._views[piece] = _View(source, replay)
 
     def write(self, tensor: torch.Tensor, contents: torch.Tensor) -> torch.Tensor:
-        base, steps = tensor, []
+        base = tensor
+        steps: list[Callable[[torch.Tensor], torch.Tensor]] = []
         while view := self._views.get(base):
             base = view.parent
             steps.insert(0, view.replay)
