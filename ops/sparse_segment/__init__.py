@@ -1,0 +1,1 @@
+"""SparseSegmentSum, SparseSegmentMean and SparseSegmentSqrtN."""
