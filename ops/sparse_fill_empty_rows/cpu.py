@@ -71,7 +71,7 @@ def _move(out: _Entries, place: int, source: _Entries, entry: int) -> None:
 
 
 @jit
-def _add_default(out: _Entries, place: int, row: int, default: Any) -> None:
+def _add_default(out: _Entries, place: Any, row: int, default: Any) -> None:
     out.values[_at(place)] = default
     # The last column goes first, so that it can stand for the second without a test of the rank.
     out.indices[_at((place + 1) * out.rank - 1)] = 0

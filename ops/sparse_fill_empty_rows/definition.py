@@ -51,7 +51,7 @@ def reference(
     check_sizes(len(indices), indices.shape[1], len(values), dense_shape)
     rows, row_count = indices[:, 0], dense_shape[0]
     for entry in np.flatnonzero((rows < 0) | (rows >= row_count)):
-        check_row(entry, rows[entry], row_count)
+        check_row(int(entry), rows[entry], row_count)
     is_empty = np.bincount(rows, minlength=row_count) == 0
     added = np.zeros((np.count_nonzero(is_empty), indices.shape[1]), np.int64)
     added[:, 0] = np.flatnonzero(is_empty)
@@ -84,7 +84,7 @@ def decompose(
     all_rows = g.Concat(rows, empty_rows, axis=0)
     _, order = g.multi("TopK", 2, all_rows, g.Shape(all_rows), axis=0, largest=0)
     destinations = g.ScatterElements(order, order, positions(g, order))
-    sources = g.Where(g.Less(order, entry_count), g.Add(order, 1), 0)
+    sources = g.Mul(g.Add(order, 1), g.cast(g.Less(order, entry_count), dtypes.INT64))
     return [
         g.Gather(g.Concat(indices, added, axis=0), order),
         pick(g, values, default_value, sources),

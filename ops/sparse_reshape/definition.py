@@ -8,9 +8,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from opwright.models import dtypes
 from opwright.models.dtypes import Array
 from opwright.ops.define import define_op
-from opwright.ops.graph.indexing import END, count_true, flat_indices, forbid, strides_and_size
+from opwright.ops.graph.indexing import (
+    count_true,
+    flat_indices,
+    forbid,
+    positions,
+    strides_and_size,
+)
 from opwright.ops.record import Sample
 from opwright.ops.shapes import Shape, Spec, require
 
@@ -76,8 +83,9 @@ def decompose(g: Builder, indices: Value, shape: Value, new_shape: Value) -> lis
     earlier = g.Slice(g.Pad(quotients, [0, 1, 0, 0]), [0], [-1], [1])
     result = g.Sub(quotients, g.Mul(earlier, new_shape))
     # An unchanged shape leaves the indices alone, even those that lie outside it.
-    both, rank = g.Concat(indices, result, axis=1), g.size(shape, 0)
-    return [g.Slice(both, g.Where(is_same, 0, rank), g.Where(is_same, rank, END), [1]), new_shape]
+    first = g.Mul(g.size(shape, 0), g.cast(g.Not(is_same), dtypes.INT64))
+    columns = g.Add(positions(g, new_shape), first)
+    return [g.Gather(g.Concat(indices, result, axis=1), columns, axis=1), new_shape]
 
 
 def _resolved(g: Builder, new_shape: Value, size: Value) -> Value:
@@ -91,7 +99,7 @@ def _resolved(g: Builder, new_shape: Value, size: Value) -> Value:
 
 
 def _at_least_one(g: Builder, sizes: Value) -> Value:
-    return g.Where(g.Equal(sizes, 0), 1, sizes)
+    return g.Add(sizes, g.cast(g.Equal(sizes, 0), dtypes.INT64))
 
 
 def _are_equal(g: Builder, first: Value, second: Value) -> Value:

@@ -7,6 +7,8 @@ from opwright.models import dtypes
 from opwright.models.dtypes import Array, DType
 from opwright.ops.graph.builder import Decline, Value
 from opwright.ops.masked_fill.definition import MASKED_FILL
+from opwright.ops.quantized_masked_fill.definition import QUANTIZED_MASKED_FILL
+from opwright.rewrites.recognize.aten.quantized import as_scalar, parameters_of
 from opwright.rewrites.recognize.aten.table import aten
 from opwright.rewrites.rule import Replacement, Site
 
@@ -32,22 +34,38 @@ def convert_scalar(value: Array, dtype: DType) -> Array:
     raise ValueError(f"the value {number} does not fit in {dtype}")
 
 
-def _reference(x: Array, mask: Array, value: Array) -> Array:
-    return np.where(mask.astype(bool), convert_scalar(value, x.dtype), x)
+def _reference(x: Array, mask: Array, value: Array, *_: None) -> Array:
+    if (parameters := parameters_of(x)) is None:
+        return np.where(mask.astype(bool), convert_scalar(value, x.dtype), x)
+    inputs = x, mask.astype(bool), convert_scalar(value, dtypes.FLOAT32), *parameters
+    return QUANTIZED_MASKED_FILL.evaluate(inputs, {"torch_rounding": 1})[0].view(x.dtype)
 
 
 @aten("masked_fill", _reference)
-def masked_fill(g: Site, x: Value, mask: Value, value: Value) -> Replacement:
-    dtype = g.dtype(x)
+def masked_fill(
+    g: Site,
+    x: Value,
+    mask: Value,
+    value: Value,
+    scale: Value | None = None,
+    zero_point: Value | None = None,
+) -> Replacement:
+    """A quantized `x` comes with its scale and zero point; see `quantized.py`."""
+    mask = g.cast(mask, dtypes.BOOL)  # older PyTorch took uint8 masks
+    if scale is None:
+        result: Value = g.call(MASKED_FILL, x, mask, _fill_value(g, value, g.dtype(x)))
+    else:
+        value = _fill_value(g, value, dtypes.FLOAT32)
+        result = g.call(QUANTIZED_MASKED_FILL, x, mask, value, scale, zero_point, torch_rounding=1)
+    return result
+
+
+def _fill_value(g: Site, value: Value, dtype: DType) -> Value:
     if (known := g.constant(value)) is not None:
         try:
-            value = g.const(convert_scalar(known, dtype))
+            return g.const(convert_scalar(known, dtype))
         except ValueError as error:
             raise Decline(f"{error}, which PyTorch refuses too") from error
-    elif g.shape(value) != ():
-        value = g.Reshape(value, np.zeros(0, np.int64))
     if dtype in (dtypes.FLOAT16, dtypes.BFLOAT16) and g.dtype(value) != dtype:
         value = g.cast(value, dtypes.FLOAT32)
-    # Older PyTorch took uint8 masks.
-    result: Value = g.call(MASKED_FILL, x, g.cast(mask, dtypes.BOOL), g.cast(value, dtype))
-    return result
+    return as_scalar(g, value, dtype)

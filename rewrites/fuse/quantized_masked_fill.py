@@ -1,0 +1,72 @@
+"""A masked fill between DequantizeLinear and QuantizeLinear, as QuantizedMaskedFill."""
+
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from opwright.models import dtypes
+from opwright.models.dtypes import DType
+from opwright.ops.graph.builder import Decline, Value
+from opwright.ops.masked_fill.definition import MASKED_FILL
+from opwright.ops.quantized_masked_fill.definition import QUANTIZED_MASKED_FILL
+from opwright.rewrites.matching import made_by, operands
+from opwright.rewrites.rule import Replacement, Site, Stage, rule
+
+_MASKED_FILL = f"{MASKED_FILL.domain}::{MASKED_FILL.name}"
+
+
+class _Quantization(NamedTuple):
+    dtype: DType
+    scale: np.float32
+    zero_point: int
+
+
+@rule(Stage.FUSE, "QuantizeLinear")
+def fuse_quantized_masked_fill(g: Site, node: ir.Node) -> Replacement:
+    """Fill a quantized tensor directly, where it is dequantized, filled and quantized again."""
+    # Each Where that fills with one value has become a MaskedFill by now.
+    fills, source = [], node.inputs[0]
+    while (fill := made_by(source, _MASKED_FILL)) is not None:
+        fills.append(fill)
+        source = fill.inputs[0]
+    if not fills or (dequantize := made_by(source, "DequantizeLinear")) is None:
+        return None
+    (result,) = operands(dequantize, 1)
+    quantization = _quantization(g, node, node.outputs[0])
+    if quantization != _quantization(g, dequantize, result):
+        raise Decline("the tensor is dequantized and quantized with different parameters")
+    if not _survives_round_trip(quantization):
+        raise Decline(f"with a scale of {quantization.scale}, quantizing again changes values")
+    for fill in reversed(fills):
+        _, mask, value = operands(fill, 3)
+        inputs = result, mask, value, quantization.scale, quantization.zero_point
+        result = g.call(QUANTIZED_MASKED_FILL, *inputs, invert=fill.attributes.get_int("invert", 0))
+    return result
+
+
+def _quantization(g: Site, node: ir.Node, integers: Value) -> _Quantization:
+    real = node.outputs[0] if integers is node.inputs[0] else operands(node, 1)[0]
+    _, scale, zero_point = (*node.inputs, None)[:3]
+    if (dtype := g.dtype(integers)) not in (dtypes.INT8, dtypes.UINT8):
+        raise Decline(f"the tensor is {dtype}, not int8 or uint8")
+    known_scale = g.constant(scale)
+    known_zero = np.array(0) if zero_point is None else g.constant(zero_point)
+    if known_scale is None or known_zero is None:
+        raise Decline("the scale or the zero point is not a constant")
+    if known_scale.size != 1 or known_zero.size != 1:
+        raise Decline("the tensor has more than one scale")
+    precision = node.attributes.get_int("precision", 0) or ir.DataType.FLOAT
+    if {known_scale.dtype, g.dtype(real)} != {dtypes.FLOAT32} or precision != ir.DataType.FLOAT:
+        raise Decline("the arithmetic is not in float32")
+    return _Quantization(dtype, known_scale.flat[0], known_zero.item())
+
+
+def _survives_round_trip(quantization: _Quantization) -> bool:
+    """Tried on every integer. A subnormal scale fails, because a runtime may flush it to zero."""
+    dtype, scale, zero_point = quantization
+    limits = np.iinfo(dtype)
+    centred = np.arange(limits.min, limits.max + 1, dtype=np.float32) - zero_point
+    with np.errstate(all="ignore"):
+        is_exact = np.array_equal(np.rint(centred * scale / scale), centred)
+    return is_exact and bool(scale >= np.finfo(np.float32).tiny)
