@@ -27,6 +27,8 @@ from opwright.models.graphs import (
 )
 from opwright.models.interpreter import evaluate_node
 from opwright.ops import catalog
+from opwright.ops.graph.inference import CORRECTIONS, Context
+from opwright.ops.graph.inference import shape_of as shape_of
 from opwright.ops.record import Op
 from opwright.ops.shapes import Shape, Spec
 
@@ -81,10 +83,8 @@ def is_tensor(value: ir.Value) -> bool:
     return isinstance(value.type, ir.TensorType)
 
 
-def shape_of(value: ir.Value) -> Shape:
-    if value.shape is None or isinstance(value.type, ir.SequenceType):
-        return None
-    return tuple(dim if isinstance(dim, int) else dim.value for dim in value.shape)
+def is_sequence(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.SequenceType)
 
 
 def constant_of(value: ir.Value | None, largest: int = LARGEST_CONSTANT) -> Array | None:
@@ -107,7 +107,7 @@ class Facts:
             for node in graph:
                 self._names.add(node.name)
                 self._names.update(value.name for value in node.outputs)
-        self._context = inference.ShapeInferenceContext(model.opset_imports, policy="override")
+        self._context = Context(model.opset_imports, policy="override")
         self._axes = {str(dim) for value in model.graph.inputs for dim in value.shape or ()}
         self._context.reserve_symbol_names(self._axes)
         for value in model.graph.inputs:
@@ -232,15 +232,22 @@ class Facts:
     def _infer_standard(self, node: ir.Node) -> None:
         version = self.model.opset_imports.get(node.domain, 1)
         rule = inference.registry.get(node.domain, node.op_type, version=version)
-        if rule is None:
-            return
         try:
-            rule(self._context, node)
+            if rule is not None:
+                rule(self._context, node)
             if node.domain == "":
+                self._correct(node)
                 self._fold(node)
         except Exception:  # a node that defeats inference is left for the runtime to judge
             for value in node.outputs:
                 value.shape = value.const_value = None
+
+    def _correct(self, node: ir.Node) -> None:
+        if (correct := CORRECTIONS.get(node.op_type)) and (data := node.inputs[0]) is not None:
+            shapes = correct(node, shape_of(data)) or ()
+            for value, shape in zip(node.outputs, shapes, strict=False):
+                value.type = data.type
+                self._set_shape(value, shape)
 
     def _fold(self, node: ir.Node) -> None:
         result = node.outputs[0]
