@@ -15,7 +15,7 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from opwright.models import runners
-from opwright.models.dtypes import Data
+from opwright.models.dtypes import Array, Data
 from opwright.models.errors import RunError
 from opwright.models.graphs import describe, element_type, to_array
 
@@ -80,6 +80,8 @@ class Interpreter:
             return run_body("then_branch" if inputs[0].item() else "else_branch")
         if (node.domain, node.op_type) == ("", "Loop"):
             return _run_loop(node, inputs, run_body)
+        if (node.domain, node.op_type) == ("", "SplitToSequence"):
+            return [_split_to_sequence(node, *inputs)]
         opsets = {node.domain: 1, **self._model.opset_imports}
         try:
             return self._engines[0](node, inputs, opsets)
@@ -121,9 +123,31 @@ def with_bound_attributes(node: ir.Node, bound: Mapping[str, ir.Attr]) -> ir.Nod
     )
 
 
+def turn_shape(body: ir.Graph) -> tuple[int, ...]:
+    """A Loop counts its turns in a scalar, or in a vector of one element if its body says so."""
+    return (1,) * len(body.inputs[0].shape or ())
+
+
+def _split_to_sequence(node: ir.Node, x: Array, split: Array | None = None) -> list[Array]:
+    """As onnxruntime does it, and PyTorch's unbind needs: `keepdims` also holds for a size of 1."""
+    axis = node.attributes.get_int("axis", 0)
+    length = x.shape[axis]
+    if split is not None and split.ndim:
+        if split.sum() != length or (split < 0).any():
+            raise ValueError(f"the sizes {split.tolist()} do not add up to {length}")
+        return np.split(x, np.cumsum(split), axis)[:-1]
+    if (size := 1 if split is None else split.item()) <= 0:
+        raise ValueError(f"the size of a piece must be positive, not {size}")
+    pieces = np.split(x, range(0, length, size), axis)[1:]
+    if size == 1 and not node.attributes.get_int("keepdims", 1):
+        return [piece.squeeze(axis) for piece in pieces]
+    return pieces
+
+
 def _run_loop(node: ir.Node, inputs: list[Any], run_body: Callable[..., list[Any]]) -> list[Any]:
     limit, condition, *carried = inputs + [None] * (2 - len(inputs))
-    scanned_values = node.attributes["body"].as_graph().outputs[1 + len(carried) :]
+    body = node.attributes["body"].as_graph()
+    scanned_values = body.outputs[1 + len(carried) :]
     scanned: list[list[Any]] = [[] for _ in scanned_values]
     going = np.array(True) if condition is None else condition
     for turn in itertools.count():
@@ -131,7 +155,9 @@ def _run_loop(node: ir.Node, inputs: list[Any], run_body: Callable[..., list[Any
             break
         if turn == _MOST_LOOP_TURNS:
             raise RunError(f"the loop has not ended after {turn} turns")
-        going, *results = run_body("body", np.array(turn, np.int64), going, *carried)
+        going, *results = run_body(
+            "body", np.full(turn_shape(body), turn, np.int64), going, *carried
+        )
         for collected, result in zip(scanned, results[len(carried) :], strict=True):
             collected.append(result)
         carried = results[: len(carried)]

@@ -5,6 +5,7 @@ import onnx_ir as ir
 from opwright.models import dtypes
 from opwright.models.graphs import element_type, op_name
 from opwright.ops.graph.builder import Decline, Value
+from opwright.ops.graph.facts import constant_of, shape_of
 
 
 def operands(node: ir.Node, count: int) -> list[Value]:
@@ -21,6 +22,19 @@ def made_by(value: Value | None, *ops: str) -> ir.Node | None:
     return producer if producer is not None and op_name(producer) in ops else None
 
 
+def same_integer(value: Value | None) -> Value | None:
+    """What a single integer was made from, before nodes that only changed its rank."""
+    while node := made_by(value, "Unsqueeze", "Squeeze", "Reshape", "Identity"):
+        value = node.inputs[0]
+    return value
+
+
+def integer_in(value: Value | None) -> int | None:
+    """The number in a constant of one integer."""
+    known = constant_of(value, 1)
+    return known.item() if known is not None and known.size and known.dtype.kind in "iu" else None
+
+
 def bare_mask(mask: Value) -> tuple[Value, bool]:
     """A mask without the Not and no-op Cast nodes on top of it, and whether they inverted it."""
     is_inverted = False
@@ -30,3 +44,15 @@ def bare_mask(mask: Value) -> tuple[Value, bool]:
             break
         mask, is_inverted = source, is_inverted != (node.op_type == "Not")
     return mask, is_inverted
+
+
+def is_size_of(value: Value, tensor: Value, axis: int) -> bool:
+    """Whether a single integer is always the size of this axis."""
+    shape = shape_of(tensor) or ()
+    if (number := integer_in(value)) is not None:
+        return -len(shape) <= axis < len(shape) and shape[axis] == number
+    gather = made_by(same_integer(value), "Gather")
+    source = gather and made_by(gather.inputs[0], "Shape")
+    if gather is None or source is None or source.attributes or source.inputs[0] is not tensor:
+        return False
+    return integer_in(gather.inputs[1]) in (axis, axis - len(shape), axis + len(shape))

@@ -13,6 +13,7 @@ from opwright.models.graphs import element_type, to_tensor
 from opwright.ops.graph import schemas
 from opwright.ops.graph.copying import Copier
 from opwright.ops.graph.facts import LARGEST_CONSTANT, Facts, constant_of, shape_of
+from opwright.ops.graph.inference import END
 from opwright.ops.record import NUM_OUTPUTS, Op
 from opwright.ops.shapes import Dim, Shape
 
@@ -185,7 +186,27 @@ class Builder:
         """The size of an axis, as a vector of one element."""
         if isinstance(size := self.dim(value, axis), int):
             return self.const([size])
-        return self.Slice(self.Shape(value), [axis], [axis + 1 or np.iinfo(np.int64).max], [0])
+        return self.Slice(self.Shape(value), [axis], [axis + 1 or END], [0])
+
+    def vector(self, value: Value) -> Value:
+        """One integer, or several, as a vector of int64."""
+        value = self.cast(value, dtypes.INT64)
+        return value if len(shape_of(value) or ()) == 1 else self.Reshape(value, [-1])
+
+    def scalar(self, value: Value) -> Value:
+        """A value of one element, with rank 0."""
+        return value if shape_of(value) == () else self.Reshape(value, np.zeros(0, np.int64))
+
+    def reshape(self, value: Value, shape: Operand) -> Value:
+        """Reshape, with a size of 0 meaning 0 in the opsets that can say so."""
+        known = constant_of(shape) if isinstance(shape, Value) else np.asarray(shape)
+        may_be_empty = known is None or not known.all()
+        return self.Reshape(
+            value, shape, allowzero=1 if may_be_empty and self.opset >= 14 else None
+        )
+
+    def stack(self, values: Sequence[Value], axis: int) -> Value:
+        return self.Concat(*(self.Unsqueeze(value, [axis]) for value in values), axis=axis)
 
     def split(self, value: Value, sizes: Operand, axis: int, count: int) -> list[Value]:
         """`count` pieces of these sizes, which add up to the axis."""
@@ -207,7 +228,7 @@ class Builder:
             if not known.all():
                 raise Decline(message)
             return value
-        index = self.cast(self.Not(self.Reshape(condition, np.zeros(0, np.int64))), dtypes.INT64)
+        index = self.cast(self.Not(self.scalar(condition)), dtypes.INT64)
         checked = self.Gather(self.Unsqueeze(value, [0]), index)
         self.nodes[-1].name = self.facts.fresh_name(message)
         return checked

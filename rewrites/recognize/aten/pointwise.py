@@ -1,0 +1,185 @@
+"""Functions of one tensor, element by element."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opwright.models import dtypes
+from opwright.models.dtypes import Array
+from opwright.ops.graph.builder import Decline, Value
+from opwright.ops.shapes import require
+from opwright.rewrites.recognize.aten.arithmetic import extreme
+from opwright.rewrites.recognize.aten.promotion import (
+    as_float,
+    evaluate,
+    scalar_type,
+    to_array,
+    to_value,
+    write,
+)
+from opwright.rewrites.recognize.aten.table import aten
+from opwright.rewrites.rule import Replacement, Rule, Site
+
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+_GELU_CUBIC = 0.044715
+
+
+def _sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _real(
+    name: str, function: Callable[..., Any], make: Callable[[Site, Value], Value] | None = None
+) -> Rule:
+    """A function that turns integers into float32. By default ONNX has it under the same name."""
+
+    def convert(g: Site, x: Value) -> Replacement:
+        dtype = as_float(g.dtype(x))
+        if make is None:
+            return g.multi(name.title(), 1, g.cast(x, dtype))
+        return write(g, lambda wide: make(g, wide), dtype, x)
+
+    return aten(name, lambda x: evaluate(function, as_float(x.dtype), x))(convert)
+
+
+def _rounding(name: str, function: Callable[..., Any]) -> Rule:
+    def convert(g: Site, x: Value) -> Replacement:
+        return g.multi(name.title(), 1, x) if dtypes.is_float(g.dtype(x)) else x
+
+    return aten(name, lambda x: evaluate(function, x.dtype, x))(convert)
+
+
+RULES = [
+    _real("cos", np.cos),
+    _real("erf", _erf),
+    _real("exp", np.exp),
+    _real("log", np.log),
+    _real("reciprocal", np.reciprocal),
+    _real("rsqrt", lambda x: 1 / np.sqrt(x), lambda g, x: g.Reciprocal(g.Sqrt(x))),
+    _real("sigmoid", _sigmoid),
+    _real("silu", lambda x: x * _sigmoid(x), lambda g, x: g.Mul(x, g.Sigmoid(x))),
+    _real("sin", np.sin),
+    _real("sqrt", np.sqrt),
+    _real("tanh", np.tanh),
+    _rounding("ceil", np.ceil),
+    _rounding("floor", np.floor),
+    _rounding("round", np.round),
+]
+
+
+@aten("abs", np.abs)
+def absolute(g: Site, x: Value) -> Replacement:
+    return g.Abs(x)
+
+
+@aten("neg", np.negative)
+def neg(g: Site, x: Value) -> Replacement:
+    require(g.dtype(x) != dtypes.BOOL, "a bool tensor cannot be negated")
+    return g.Sub(0, x) if g.dtype(x).kind == "u" else g.Neg(x)
+
+
+@aten("relu", lambda x: evaluate(np.maximum, x.dtype, x, 0))
+def relu(g: Site, x: Value) -> Replacement:
+    return g.Relu(x) if dtypes.is_float(g.dtype(x)) else extreme(g, "Max", g.dtype(x), x, 0)
+
+
+@aten("leaky_relu", lambda x, slope: evaluate(lambda v: np.where(v > 0, v, v * slope), x.dtype, x))
+def leaky_relu(g: Site, x: Value, negative_slope: float = 0.01) -> Replacement:
+    if g.dtype(x) == dtypes.FLOAT64:  # LeakyRelu's slope is a float32
+        return g.Where(g.Greater(x, 0), x, g.Mul(x, negative_slope))
+    return g.LeakyRelu(x, alpha=negative_slope)
+
+
+def _gelu(x: Array, approximate: str) -> Array:
+    def function(v: Array) -> Any:
+        if approximate == "tanh":
+            return v / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (v + _GELU_CUBIC * v**3)))
+        return v / 2 * (1 + _erf(v / math.sqrt(2)))
+
+    return evaluate(function, x.dtype, x)
+
+
+@aten("gelu", _gelu)
+def gelu(g: Site, x: Value, approximate: str = "none") -> Replacement:
+    def make(v: Value) -> Value:
+        if approximate == "tanh":
+            inner = g.Add(v, g.Mul(g.Mul(g.Mul(v, v), v), _GELU_CUBIC))
+            gate = g.Tanh(g.Mul(inner, math.sqrt(2 / math.pi)))
+        else:
+            gate = g.Erf(g.Div(v, math.sqrt(2)))
+        return g.Mul(g.Mul(v, g.Add(gate, 1)), 0.5)
+
+    require(approximate in ("none", "tanh"), "the approximation is unknown")
+    return write(g, make, g.dtype(x), x)
+
+
+@aten("logical_not", np.logical_not, "__not_")
+def logical_not(g: Site, x: Value) -> Replacement:
+    return g.Not(g.cast(x, dtypes.BOOL))
+
+
+@aten("bitwise_not", np.invert)
+def bitwise_not(g: Site, x: Value) -> Replacement:
+    dtype = g.dtype(x)
+    require(not dtypes.is_float(dtype), "bitwise operators do not take floats")
+    return g.Not(x) if dtype == dtypes.BOOL else g.Sub(to_value(g, -1, dtype), x)
+
+
+@aten("isnan", lambda x: x != x)
+def isnan(g: Site, x: Value) -> Replacement:
+    return g.IsNaN(g.cast(x, as_float(g.dtype(x))))
+
+
+# In a graph every tensor is a value, so a copy or a change of layout is no change at all.
+@aten(
+    "clone",
+    lambda x, _: x,
+    "contiguous",
+    "detach",
+    "alias",
+    "lift_fresh",
+    "resolve_conj",
+    "resolve_neg",
+)
+def clone(g: Site, x: Value, memory_format: Value | None = None) -> Replacement:
+    return x
+
+
+@aten("dropout", lambda x, *_: x, "feature_dropout", "alpha_dropout")
+def dropout(g: Site, x: Value, p: float, train: bool) -> Replacement:
+    if train and p:
+        raise Decline("it is in training mode")
+    return x
+
+
+@aten("type_as", lambda x, other: to_array(x, other.dtype))
+def type_as(g: Site, x: Value, other: Value) -> Replacement:
+    return g.cast(x, g.dtype(other))
+
+
+# The overloads of `to` differ in their number of arguments. With four after the tensor the first
+# is a dtype or another tensor, with five a device, and with seven a dtype again.
+_DTYPE_POSITIONS = {4: 0, 5: 1, 7: 0}
+
+
+def _dtype_argument(options: tuple[Any, ...]) -> Any:
+    if len(options) not in _DTYPE_POSITIONS:
+        raise Decline(f"no overload of aten::to has {len(options) + 1} arguments")
+    return options[_DTYPE_POSITIONS[len(options)]]
+
+
+def _to(x: Array, *options: Array | None) -> Array:
+    given = _dtype_argument(options)
+    if given is not None and (given.ndim or given.dtype != dtypes.INT64):
+        return to_array(x, given.dtype)
+    return to_array(x, scalar_type(given if given is None else given.item(), x.dtype))
+
+
+@aten("to", _to)
+def to(g: Site, x: Value, *options: Value | None) -> Replacement:
+    given = _dtype_argument(options)
+    if given is not None and (g.dtype(given) != dtypes.INT64 or g.rank(given)):
+        return g.cast(x, g.dtype(given))
+    return g.cast(x, scalar_type(given and g.known(given), g.dtype(x)))
