@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from opwright.models.dtypes import FLOAT32, ONNX_CODES
 from opwright.ops.masked_fill.definition import MASKED_FILL
+from opwright.ops.quantized_masked_fill.definition import QUANTIZED_MASKED_FILL
 from opwright.ops.tensor_split.definition import TENSOR_SPLIT
 from opwright.rewrites.capture.pytorch import calls
 from opwright.rewrites.capture.pytorch.calls import Fill, Split
-from opwright.rewrites.capture.pytorch.capture import Capture, Cuts, scalar
+from opwright.rewrites.capture.pytorch.capture import NUMPY_TYPES, Capture, Cuts, scalar
 from opwright.rewrites.capture.pytorch.views import Views
 
 
@@ -34,6 +36,10 @@ class TorchScriptCapture(Capture):
         return self._views.current(outputs)
 
     def masked_fill(self, fill: Fill) -> torch.Tensor:
+        if fill.x.is_quantized:
+            value = scalar(fill.value, torch.float32)
+            return _traced(torch.masked_fill, _write_quantized_fill, fill.x, fill.mask, value)
+
         def write(g: Any, x: Any, mask: Any, value: Any) -> Any:
             result = g.op(f"{MASKED_FILL.domain}::{MASKED_FILL.name}", x, mask, value)
             return result.setType(g.op("Where", mask, value, x).type())
@@ -76,6 +82,22 @@ class TorchScriptCapture(Capture):
 
     def number(self, tensor: torch.Tensor) -> Any:
         return tensor
+
+
+def _write_quantized_fill(g: Any, x: Any, mask: Any, value: Any) -> Any:
+    """The exporter holds a quantized tensor as a tuple of its integers, scale and zero point."""
+    levels, scale, zero_point, *_ = parts = list(x.node().inputs())
+    result = g.op(
+        f"{QUANTIZED_MASKED_FILL.domain}::{QUANTIZED_MASKED_FILL.name}",
+        levels,
+        mask,
+        value,
+        g.op("Cast", scale, to_i=ONNX_CODES[FLOAT32]),
+        g.op("Cast", zero_point, to_i=ONNX_CODES[NUMPY_TYPES[levels.type().dtype()]]),
+        torch_rounding_i=int("fbgemm" in torch.backends.quantized.supported_engines),
+    )
+    result.setType(g.op("Where", mask, levels, levels).type())
+    return g.op("prim::TupleConstruct", result, *parts[1:])
 
 
 def _listed(value: Any) -> Sequence[Any]:
