@@ -6,7 +6,15 @@ import pytest
 import torch
 
 import opwright
-from tests.support import assert_same, from_torch, op_types, run_stock, run_with_kernels
+from tests.support import (
+    CASES,
+    assert_same,
+    from_torch,
+    op_types,
+    run_stock,
+    run_with_kernels,
+    to_torch,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 # An export by torch.export takes seconds, so `make test` runs few of them.
@@ -256,3 +264,72 @@ def test_bad_calls_name_their_cause(tmp_path):
         opwright.export_torch(module, inputs((2, 2)), path, opset=17)
     with pytest.raises(opwright.InputError, match=r"eager torch\.nn\.Module"):
         opwright.export_torch(np.negative, inputs((2, 2)), path)
+
+
+def in_place_on_a_piece(x, m):
+    y = x * 2
+    torch.tensor_split(y, [2], dim=1)[0].masked_fill_(m[:, :2], 0.0)
+    return y
+
+
+# The source of each model that torch.onnx.export got wrong, by the end of its folder's name.
+SOURCES = {
+    "masked_fill_float64": lambda x, m: x.masked_fill(m, 0.1),
+    "masked_fill_float64_min": lambda x, m: x.masked_fill(m, torch.finfo(torch.float64).min),
+    "masked_fill_int64_float_value": lambda x, m: x.masked_fill(m, 16777217.0),
+    "masked_fill_inplace_data": fill_data,
+    "masked_fill_inplace_transposed": fill_transposed,
+    "masked_fill_tensor_value_f32_into_i32": lambda x, m, v: x.masked_fill(m, v),
+    "tensor_split_batch_mean": lambda x: torch.stack([p.mean(0) for p in x.tensor_split(3)]),
+    "tensor_split_halves_dynamic": lambda x: torch.tensor_split(x, 2, dim=1),
+    "sections_after_op_dynamic": lambda x: [p.sum(1) for p in x.relu().tensor_split(3, dim=1)],
+    "sections_even_dynamic": lambda x: torch.tensor_split(x, 3, dim=1),
+    "sections_gt_dim_dynamic": lambda x: torch.tensor_split(x, 5, dim=1),
+    "sections_uneven_dynamic": lambda x: torch.tensor_split(x, 3, dim=1),
+    "indices_from_shape": lambda x: x.tensor_split([x.shape[1] // 2, x.shape[1] - 1], dim=1),
+    "tensor_split_then_inplace_fill": in_place_on_a_piece,
+}
+
+
+@pytest.mark.parametrize("dynamo", EXPORTERS)
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_source_that_was_exported_wrongly_is_right_on_its_data_sets(name, dynamo, tmp_path):
+    (case,) = CASES.glob(f"wrong_at_export/torch_*_{name}")
+    sets = [
+        [
+            [
+                onnx.numpy_helper.to_array(onnx.load_tensor(file))
+                for file in sorted(folder.glob(kind))
+            ]
+            for kind in ("input_*", "output_*")
+        ]
+        for folder in sorted(case.glob("test_data_set_*"))
+    ]
+    if "inplace" in name:  # these files lost their mask, which shows in the result
+        sets = [([x, y != x * 2], [y]) for (x,), (y,) in sets]
+    names = ["x", "m", "v"][: len(sets[0][0])]
+    example = tuple(map(to_torch, sets[0][0]))
+    module, path = torch.nn.Module(), tmp_path / "model.onnx"
+    module.forward = SOURCES[name]
+    axes = {each: {0: "b", 1: "n"} for each in names[:2]}
+    opwright.export_torch(
+        module, example, path, dynamo=dynamo, input_names=names, dynamic_axes=axes
+    )
+    for given, expected in sets:
+        assert_same(
+            run_stock(path, dict(zip(names, given, strict=True))),
+            expected,
+            1e-5 * ("mean" in name or "after_op" in name),
+        )
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+@pytest.mark.parametrize("value", [-1.23, 0.25, 0.75, -1e9, float("inf"), torch.tensor(1.25)])
+@pytest.mark.parametrize("dtype", [torch.quint8, torch.qint8])
+def test_a_quantized_fill_rounds_as_torch_does(dtype, value, tmp_path):
+    def fill(x, m):
+        levels = torch.quantize_per_tensor(x, 0.5, 3, dtype)
+        return levels.masked_fill(m, value).dequantize(), levels.masked_fill_(~m, 2).dequantize()
+
+    export(fill, tmp_path / "model.onnx", False)
+    assert_matches(fill, tmp_path / "model.onnx", [(5, 11)])
