@@ -88,4 +88,5 @@ def to_array(tensor: ir.TensorProtocol) -> Array:
 def to_tensor(array: Array) -> ir.TensorProtocol:
     if array.dtype.kind in "OU":
         return ir.StringTensor([text.encode() for text in array.flat], shape=ir.Shape(array.shape))
-    return ir.Tensor(array)
+    # A view of a mapped data file would keep the file from being closed when the model is saved.
+    return ir.Tensor(np.require(array, requirements="O"))
