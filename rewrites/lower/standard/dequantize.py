@@ -1,0 +1,45 @@
+"""DequantizeLinear on integers, for targets without its blocks, axes or small types."""
+
+import numpy as np
+import onnx_ir as ir
+
+from opwright.models import dtypes
+from opwright.models.graphs import attribute_values
+from opwright.ops.graph.builder import Decline, Value
+from opwright.rewrites.lower.standard.reading import count_to, optional_inputs
+from opwright.rewrites.matching import operands
+from opwright.rewrites.rule import Replacement, Site, Stage, rule
+
+
+@rule(Stage.LOWER, "DequantizeLinear")
+def dequantize_as_arithmetic(g: Site, node: ir.Node) -> Replacement:
+    """Dequantise constant weights with Cast, Sub and Mul. Those under 8 bits are stored in 8."""
+    x, scale = operands(node, 2)
+    (zero,) = optional_inputs(node, 2, 3)
+    if x.const_value is None or not x.const_value.dtype.is_integer():
+        return None
+    get = attribute_values(node).get
+    axis, block = get("axis", 1), get("block_size", 0)
+    if not block and x.const_value.dtype.bitwidth >= 8:
+        return None  # an older version of the op may run, and keeps the model's QDQ pairs whole
+    if g.dtype(scale) not in dtypes.FLOATS:
+        raise Decline(f"its scale is {g.dtype(scale)}")
+
+    def for_each_weight(parameter: Value) -> Value:
+        parameter = _as_float(g, parameter)
+        if block:
+            return g.Gather(parameter, g.Div(count_to(g, g.size(x, axis)), block), axis=axis)
+        if g.shape(parameter) in ((), (1,)):
+            return g.Reshape(parameter, np.zeros(0, np.int64))
+        return g.Reshape(parameter, [-1, *[1] * (g.rank(x) - 1 - axis % g.rank(x))])
+
+    weights = _as_float(g, x)
+    if zero is not None:
+        weights = g.Sub(weights, for_each_weight(zero))
+    return g.cast(g.Mul(weights, for_each_weight(scale)), g.dtype(node.outputs[0]))
+
+
+def _as_float(g: Site, value: Value) -> Value:
+    if (tensor := value.const_value) is not None and tensor.dtype.bitwidth < 8:
+        value = g.const(tensor.numpy().astype(np.int8))
+    return g.cast(value, dtypes.FLOAT32)

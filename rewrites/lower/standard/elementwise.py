@@ -1,0 +1,85 @@
+"""Element-wise ops that came late to ONNX."""
+
+import math
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from opwright.models import dtypes
+from opwright.ops.graph.builder import Builder, Decline, Operand, Value
+from opwright.rewrites.lower.standard.reading import widened
+from opwright.rewrites.matching import operands
+from opwright.rewrites.rule import Replacement, Site, Stage, rule
+
+
+def gelu(g: Builder, x: Value, approximate: str) -> Value:
+    """With one standard node where the model's opset has it."""
+    return g.Gelu(x, approximate=approximate) if g.opset >= 20 else _gelu(g, x, approximate)
+
+
+def _gelu(g: Builder, given: Value, approximate: str) -> Value:
+    x = widened(g, given)
+    if approximate == "none":
+        step = g.Erf(g.Div(x, math.sqrt(2)))
+    elif approximate == "tanh":
+        slope = math.sqrt(2 / math.pi)
+        step = g.Tanh(g.Mul(x, _polynomial(g, g.Mul(x, x), [slope, 0.044715 * slope])))
+    else:
+        raise Decline(f"its approximation is {approximate!r}")
+    return g.cast(g.Mul(g.Mul(x, 0.5), g.Add(step, 1)), g.dtype(given))
+
+
+@rule(Stage.LOWER, "Gelu")
+def gelu_as_primitives(g: Site, node: ir.Node) -> Replacement:
+    """Write Gelu with Erf or Tanh."""
+    return _gelu(g, operands(node, 1)[0], node.attributes.get_string("approximate", "none"))
+
+
+# The next two use a series near zero. The shorter way, which corrects for the rounding of 1 + x,
+# is undone by runtimes that simplify (1 + x) - 1 to x.
+
+
+@rule(Stage.LOWER, "Log1p")
+def log1p_as_primitives(g: Site, node: ir.Node) -> Replacement:
+    """Write Log1p with Log, and with a series where 1 + x would lose digits."""
+    (given,) = operands(node, 1)
+    x = widened(g, given)
+    terms = 10 if g.dtype(x) == dtypes.FLOAT64 else 5
+    # log(1 + x) = 2 atanh(s), where s = x / (2 + x)
+    divisor = g.Add(x, 2)
+    s = g.Div(x, divisor)
+    series = _polynomial(g, g.Mul(s, s), [2 / (2 * power + 1) for power in range(terms)])
+    near_zero = g.Mul(x, g.Div(series, divisor))
+    result = g.Where(g.Greater(g.Abs(x), 0.25), g.Log(g.Add(x, 1)), near_zero)
+    return g.cast(result, g.dtype(given))
+
+
+@rule(Stage.LOWER, "Expm1")
+def expm1_as_primitives(g: Site, node: ir.Node) -> Replacement:
+    """Write Expm1 with Exp, and with a series where subtracting 1 would lose digits."""
+    (given,) = operands(node, 1)
+    x = widened(g, given)
+    terms = 15 if g.dtype(x) == dtypes.FLOAT64 else 8
+    series = _polynomial(g, x, [1 / math.factorial(power + 1) for power in range(terms)])
+    result = g.Where(g.Greater(g.Abs(x), 0.5), g.Sub(g.Exp(x), 1), g.Mul(x, series))
+    return g.cast(result, g.dtype(given))
+
+
+def _polynomial(g: Builder, x: Value, coefficients: Sequence[float]) -> Value:
+    """The constant term comes first."""
+    result: Operand = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        result = g.Add(g.Mul(x, result), coefficient)
+    assert isinstance(result, Value)
+    return result
+
+
+@rule(Stage.LOWER, "Mod")
+def floored_mod_of_floats(g: Site, node: ir.Node) -> Replacement:
+    """Take a floored remainder of floats from the truncated one."""
+    x, y = operands(node, 2)
+    if node.attributes.get_int("fmod", 0) or not dtypes.is_float(g.dtype(x)):
+        return None
+    remainder = g.Mod(x, y, fmod=1)
+    has_other_sign = g.Less(g.Mul(g.Sign(remainder), g.Sign(y)), 0)
+    return g.Where(has_other_sign, g.Add(remainder, y), remainder)
