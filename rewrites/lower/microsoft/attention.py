@@ -1,0 +1,127 @@
+"""Attention and MultiHeadAttention, as onnxruntime's CPU kernels compute them."""
+
+from typing import Any
+
+import onnx_ir as ir
+
+from opwright.models import dtypes
+from opwright.ops.graph.builder import Decline, Value
+from opwright.rewrites.lower.standard import attention_core as core
+from opwright.rewrites.lower.standard.reading import (
+    add_if_present,
+    optional_inputs,
+    outputs_for,
+    settings,
+    widened,
+)
+from opwright.rewrites.matching import operands
+from opwright.rewrites.rule import Replacement, Site, Stage, rule
+
+_DEFAULTS = {"num_heads": 1, "scale": 0, "mask_filter_value": -10000.0, "unidirectional": 0}
+
+
+@rule(Stage.LOWER, "com.microsoft::Attention")
+def microsoft_attention(g: Site, node: ir.Node) -> Replacement:
+    """Write onnxruntime's Attention, with its projection, in standard ONNX."""
+    x, weights = operands(node, 2)
+    bias, mask, past, score_bias = optional_inputs(node, 2, 6)
+    unsupported = {"do_rotary": 0, "rotary_embedding_dim": 0, "past_present_share_buffer": 0}
+    given = settings(node, qkv_hidden_sizes=None, **_DEFAULTS, **unsupported)
+    if asked := [name for name in unsupported if given[name]]:
+        raise Decline(f"{asked[0]} is not supported")
+    projected = add_if_present(g, g.MatMul(x, weights), bias)
+    sizes = given["qkv_hidden_sizes"] or g.Expand(g.Div(g.size(weights, 1), 3), [3])
+    query, key, value = (
+        core.split_heads(g, part, given["num_heads"]) for part in g.split(projected, sizes, 2, 3)
+    )
+    past_key, past_value = (past and g.Gather(past, index) for index in (0, 1))
+    key, value = core.appended(g, past_key, key), core.appended(g, past_value, value)
+    output, _ = _attend(g, query, key, value, mask, score_bias, past_key, given, True)
+    present = g.Concat(g.Unsqueeze(key, [0]), g.Unsqueeze(value, [0]), axis=0)
+    return outputs_for(node, output, present)
+
+
+@rule(Stage.LOWER, "com.microsoft::MultiHeadAttention")
+def microsoft_multi_head_attention(g: Site, node: ir.Node) -> Replacement:
+    """Write MultiHeadAttention, in any of its layouts, in standard ONNX."""
+    (first,) = operands(node, 1)
+    second, third, bias, mask, score_bias, past_key, past_value = optional_inputs(node, 1, 8)
+    given = settings(node, **_DEFAULTS)
+    heads = given["num_heads"]
+
+    def unpacked(packed: Value, count: int) -> list[Value]:
+        if g.rank(packed) != 5:
+            raise Decline(f"{packed.name!r} is not in a packed layout")
+        return [core.heads_first(g, g.Gather(packed, index, axis=3)) for index in range(count)]
+
+    is_cached = second is not None and g.rank(second) == 4
+    if second is None:
+        parts = unpacked(first, 3)
+    elif third is None:
+        parts = [core.split_heads(g, first, heads), *unpacked(second, 2)]
+    elif is_cached:
+        parts = [core.split_heads(g, first, heads), second, third]
+    else:
+        parts = [core.split_heads(g, each, heads) for each in (first, second, third)]
+    if bias is not None:
+        start = g.const([0])
+        for index in range(1 if is_cached else 3):  # a cache already holds its bias
+            stop = g.Add(start, g.Mul(g.size(parts[index], 3), heads))
+            share = g.Reshape(g.Slice(bias, start, stop, [0]), [heads, 1, -1])
+            parts[index], start = g.Add(parts[index], share), stop
+    query, key, value = parts
+    if is_cached and past_key is not None:
+        raise Decline("it has two caches")
+    is_square = g.dim(query, 2) is not None and g.dim(query, 2) == g.dim(key, 2)
+    key, value = core.appended(g, past_key, key), core.appended(g, past_value, value)
+    output, scores = _attend(g, query, key, value, mask, score_bias, past_key, given, is_square)
+    is_causal = given["unidirectional"]  # then the kernel's scores hold a fill of its own choice
+    return outputs_for(node, output, key, value, None if is_causal else scores)
+
+
+def _attend(
+    g: Site,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    bias: Value | None,
+    past: Value | None,
+    given: dict[str, Any],
+    has_a_key_per_query: bool,
+) -> tuple[Value, Value]:
+    dtype = g.dtype(query)
+    query, key, value = (widened(g, each) for each in (query, key, value))
+    keys, added = core.key_positions(g, key), None
+    if mask is not None:
+        padding = _padding(g, mask, keys, query)
+        added = core.penalty(g, padding, g.dtype(query), given["mask_filter_value"])
+    if given["unidirectional"]:
+        is_later = g.Greater(keys, core.query_positions(g, query, past and g.size(past, 2)))
+        if not has_a_key_per_query:  # the kernel hides nothing from the last query
+            last = g.Sub(g.size(query, 2), 1)
+            is_later = g.And(is_later, g.Less(core.query_positions(g, query, None), last))
+        lowest = float(ir.DataType.FLOAT.min)
+        added = g.Where(is_later, lowest, added or g.const(0, g.dtype(query)))
+    added = add_if_present(g, added, bias and widened(g, bias))
+    output, scores = core.attend(g, query, key, value, added, scale=given["scale"] or None)
+    return g.cast(core.merge_heads(g, output), dtype), g.cast(scores, dtype)
+
+
+def _padding(g: Site, mask: Value, keys: Value, query: Value) -> Value:
+    """Which keys are hidden, shaped to broadcast against the scores."""
+    rank = g.rank(mask)
+    if rank in (2, 3):
+        return g.Unsqueeze(g.Less(mask, 1), [1, 2] if rank == 2 else [1])
+    if rank != 1:
+        raise Decline(f"a mask of rank {rank} is not supported")
+    # The end of each sequence, which may be followed by the start of each.
+    bounds, batch = g.cast(mask, dtypes.INT64), g.size(query, 0)
+    ends = core.per_entry(g, g.Slice(bounds, [0], batch, [0]))
+    is_after = g.Not(g.Less(keys, ends))
+    if g.dim(mask, 0) is not None and g.dim(mask, 0) == g.dim(query, 0):
+        return is_after
+    twice = g.Mul(batch, 2)
+    starts = g.Slice(g.Concat(bounds, bounds, axis=0), batch, twice, [0])
+    has_starts = g.cast(g.Equal(g.size(mask, 0), twice), dtypes.INT64)
+    return g.Or(is_after, g.Less(keys, core.per_entry(g, g.Mul(starts, has_starts))))
