@@ -17,10 +17,10 @@ from opwright.models.errors import IllegalModelError, MismatchError, RunError
 from opwright.models.graphs import all_nodes, describe, nested_graphs, op_name
 from opwright.models.interpreter import Interpreter
 from opwright.models.loading import ModelSource
-from opwright.models.verification import Openers, Verification
+from opwright.models.verification import Divergence, Feeds, Openers, Verification
 from opwright.ops import catalog
 from opwright.report import Change, Declined, Report
-from opwright.rewrites import plan, targets
+from opwright.rewrites import divergence, plan, targets
 from opwright.rewrites.driver import Log
 from opwright.rewrites.references import find_reference
 
@@ -120,14 +120,25 @@ def _compare(
         return Verification("mismatch", difference)
     sets = [inputs] if isinstance(inputs, Mapping) else inputs
     given = [model_inputs.conform(feeds, original.graph) for feeds in sets]
-    oracles: Openers = {
-        "onnxruntime": lambda: open_runner(original, with_kernels=False),
-        "the ONNX reference": lambda: Interpreter(original, find_reference),
-        "onnxruntime, node by node": lambda: Interpreter(original, find_reference, True),
-    }
+
+    def locate(feeds: Feeds, oracle: str, candidate: str) -> Divergence | None:
+        return divergence.locate(
+            (original, lambda model: _oracles(model)[oracle]()(feeds)),
+            (result, lambda model: {**_oracles(model), **_sessions(model)}[candidate]()(feeds)),
+            tolerance,
+        )
+
     return verification.compare_models(
-        original.graph, oracles, candidates, given, shapes, tolerance
+        original.graph, _oracles(original), candidates, given, shapes, tolerance, locate
     )
+
+
+def _oracles(model: ir.Model) -> Openers:
+    return {
+        "onnxruntime": lambda: open_runner(model, with_kernels=False),
+        "the ONNX reference": lambda: Interpreter(model, find_reference),
+        "onnxruntime, node by node": lambda: Interpreter(model, find_reference, True),
+    }
 
 
 def _sessions(model: ir.Model) -> Openers:

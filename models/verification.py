@@ -1,13 +1,15 @@
 """Deciding whether a rewritten model still gives the original's results."""
 
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
-from opwright.models import inputs
+from opwright.models import inputs, tensor_files
 from opwright.models.compare import first_difference
 from opwright.models.dtypes import Data
 from opwright.models.errors import InputError, RunError
@@ -22,11 +24,36 @@ _ENOUGH_INPUT_SETS = 3
 
 
 @dataclass(frozen=True)
+class Divergence:
+    """The first value on the way to a wrong output that is not what the original computes."""
+
+    value: str
+    node: str
+    rule: str | None
+    """The rule that wrote the node, if one did."""
+    difference: str
+    largest_error: float | None
+    """Absolute, where the two are numbers of one shape. Errors that are not finite are left out."""
+
+    def __str__(self) -> str:
+        origin = f", which the rule {self.rule} wrote" if self.rule else ""
+        size = f"; the largest error is {self.largest_error:.3g}" if self.largest_error else ""
+        return f"{self.value!r}, from {self.node}{origin}: {self.difference}{size}"
+
+
+# Takes the failing inputs, and the names of the ways in which the original and the result ran.
+Locate: TypeAlias = Callable[[Feeds, str, str], Divergence | None]
+
+
+@dataclass(frozen=True)
 class Verification:
     status: Literal["verified", "mismatch", "unverified"]
     detail: str
     input_shapes: list[dict[str, list[int]]] = field(default_factory=list)
     """The inputs on which the two models agreed."""
+    divergence: Divergence | None = None
+    failing_inputs: str | None = None
+    """Where the inputs of a mismatch were saved, in a form that `--inputs` takes."""
 
     def __bool__(self) -> bool:
         return self.status == "verified"
@@ -68,6 +95,7 @@ def compare_models(
     given: Sequence[Feeds] = (),
     shapes: Mapping[str, int | Sequence[int]] | None = None,
     tolerance: float | None = None,
+    locate: Locate | None = None,
 ) -> Verification:
     """Compare each candidate with the original, on the given inputs or else on generated ones.
 
@@ -92,7 +120,7 @@ def compare_models(
             candidate = opener()
         except RunError as error:
             return Verification("mismatch", f"the result does not load on {label}: {error}")
-        for feeds, _, expected in cases:
+        for feeds, first_oracle, expected in cases:
             try:
                 actual = candidate(feeds)
             except RunError as error:
@@ -104,7 +132,8 @@ def compare_models(
                     if not first_difference(actual, opinion, names, tolerance)
                 )
                 if (oracle := next(agreeing, None)) is None:
-                    return _mismatch(label, feeds, difference)
+                    divergence = locate(feeds, first_oracle, label) if locate else None
+                    return _mismatch(label, feeds, difference, divergence)
                 used[oracle] = None
     detail = f"{len(cases)} input set{'s' * (len(cases) > 1)}, against {' and '.join(used)}"
     return Verification("verified", detail, [_shapes_of(feeds) for feeds, _, _ in cases])
@@ -142,9 +171,31 @@ def interface_difference(original: ir.Graph, result: ir.Graph) -> str | None:
     return None
 
 
-def _mismatch(label: str, feeds: Feeds, difference: str) -> Verification:
+def _mismatch(
+    label: str, feeds: Feeds, difference: str, divergence: Divergence | None = None
+) -> Verification:
     shapes = ", ".join(f"{name}={shape}" for name, shape in _shapes_of(feeds).items())
-    return Verification("mismatch", f"{difference} (on {label}, with {shapes or 'no inputs'})")
+    lines = [f"{difference} (on {label}, with {shapes or 'no inputs'})"]
+    if divergence:
+        lines.append(f"The first value that differs is {divergence}")
+    if saved := _save(feeds):
+        lines.append(f"The inputs are saved in {saved}")
+    return Verification("mismatch", "\n  ".join(lines), [], divergence, saved)
+
+
+def _save(feeds: Feeds) -> str | None:
+    """In the system's temporary folder. A full disk must not hide the mismatch."""
+    if not feeds:
+        return None
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="opwright-mismatch-"))
+        if not any(isinstance(data, list) for data in feeds.values()):
+            return str(*tensor_files.write_outputs(feeds, folder / "inputs.npz"))
+        for position, (name, data) in enumerate(feeds.items()):  # .npz has no sequences
+            tensor_files.write_outputs({name: data}, folder / f"input_{position}.pb")
+    except (OSError, InputError):
+        return None
+    return str(folder)
 
 
 def _shapes_of(feeds: Feeds) -> dict[str, list[int]]:

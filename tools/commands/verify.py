@@ -19,7 +19,10 @@ def main(
     json: options.Json = False,
     ops: options.Ops = None,
 ) -> None:
-    """Check that two models give the same results."""
+    """Check that two models give the same results.
+
+    If they do not, name the first value that differs and save the inputs in the temporary folder.
+    """
     from opwright import pipeline
 
     given = options.given_inputs(inputs, original)
@@ -27,5 +30,7 @@ def main(
     if json:
         console.print_json(dataclasses.asdict(outcome))
     else:
-        console.print_text(f"{_LEADS[outcome.status]} {outcome.detail}.")
+        # A full stop would stick to the path that ends a mismatch.
+        ending = "" if outcome.failing_inputs else "."
+        console.print_text(f"{_LEADS[outcome.status]} {outcome.detail}{ending}")
     raise typer.Exit(0 if outcome else 1)
