@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from opwright.conformance import check_op as check_op
+    from opwright.export import export_paddle as export_paddle
     from opwright.export import export_torch as export_torch
     from opwright.models.errors import DefinitionError as DefinitionError
     from opwright.models.errors import IllegalModelError as IllegalModelError
@@ -31,6 +32,7 @@ _HOMES = {
     "Scalar": "ops.record",
     "check_op": "conformance",
     "define_op": "ops.define",
+    "export_paddle": "export",
     "export_torch": "export",
     "register": "session",
     "rewrite": "pipeline",

@@ -46,6 +46,34 @@ def export_torch(
         return _rewrite_and_check(export, path, target, fuse, tolerance)
 
 
+def export_paddle(
+    layer: Any,
+    args: Any,
+    path: str | os.PathLike[str],
+    *,
+    input_spec: Sequence[Any] | None = None,
+    target: str | None = None,
+    fuse: bool = False,
+    tolerance: float | None = None,
+    **options: Any,
+) -> pipeline.Result:
+    """As `export_torch`, for a Paddle layer. `options` go to `paddle2onnx.export`.
+
+    `args` holds an InputSpec for each input. Or it holds example tensors, and `input_spec` says
+    which of their axes are dynamic.
+    """
+    targets.find(target, fuse)
+    # paddle2onnx asks for an older onnx than ours, but does not use it.
+    _require({"paddle": "'opwright[paddle]'", "paddle2onnx": "--no-deps paddle2onnx"})
+    from opwright.rewrites.capture.paddlepaddle.exporting import exported
+
+    with (
+        tempfile.TemporaryDirectory(prefix="opwright-") as folder,
+        exported(layer, args, input_spec, Path(folder, "model.onnx"), options) as export,
+    ):
+        return _rewrite_and_check(export, path, target, fuse, tolerance)
+
+
 def _require(packages: Mapping[str, str]) -> None:
     for package, arguments in packages.items():
         if importlib.util.find_spec(package) is None:

@@ -1,0 +1,1 @@
+"""Capture for paddle2onnx. Importing a module here imports paddle."""
