@@ -1,0 +1,1 @@
+"""Pictures of what an op does, and the reference pages that show them."""
