@@ -30,7 +30,8 @@ _at = np.uint64
 class _Entries(NamedTuple):
     indices: Array
     values: Array
-    rank: int
+    rank: int | None
+    """None for 2, which thereby gets code of its own, with the rank as a constant."""
 
 
 class _Job(NamedTuple):
@@ -54,30 +55,45 @@ def _prefetch(typing: Any, address: Any) -> Any:
 
 
 @jit
+def _rank(given: int | None) -> int:
+    return 2 if given is None else given
+
+
+@jit
 def _row(source: _Entries, entry: int) -> Any:
-    return source.indices[_at(entry * source.rank)]
+    return source.indices[_at(entry * _rank(source.rank))]
 
 
 @jit
 def _move(out: _Entries, place: int, source: _Entries, entry: int) -> None:
     out.values[_at(place)] = source.values[_at(entry)]
-    rank = source.rank
-    if rank == 2:
-        simd.store(out.indices, 2 * place, simd.load(source.indices, 2 * entry, 2))
-    else:
-        for column in range(0, rank, 4):
-            columns = simd.load_first(source.indices, rank * entry + column, 4, rank - column)
-            simd.store_first(out.indices, rank * place + column, columns, rank - column)
+    rank = _rank(source.rank)
+    if rank % 2:
+        out.indices[_at(rank * place)] = _row(source, entry)
+    for column in range(rank % 2, rank, 2):
+        pair = simd.load(source.indices, rank * entry + column, 2)
+        simd.store(out.indices, rank * place + column, pair)
 
 
 @jit
 def _add_default(out: _Entries, place: Any, row: int, default: Any) -> None:
     out.values[_at(place)] = default
-    # The last column goes first, so that it can stand for the second without a test of the rank.
-    out.indices[_at((place + 1) * out.rank - 1)] = 0
-    out.indices[_at(place * out.rank)] = row
-    if out.rank > 2:
-        fill(out.indices, place * out.rank + 1, np.int64(0), out.rank - 2)
+    rank = _rank(out.rank)
+    # Apart from the loop, which becomes a call that ranks 1 and 2 should not pay for.
+    out.indices[_at(rank * place + rank - 1)] = 0
+    out.indices[_at(rank * place)] = row
+    for column in range(1, rank - 1):
+        out.indices[_at(rank * place + column)] = 0
+
+
+@jit
+def _add_empty_rows(job: _Job, out: _Entries, place: int, start: int, stop: int) -> int:
+    """Returns the place after them."""
+    for row in range(start, stop):
+        _add_default(out, place, row, job.default)
+        job.is_empty[_at(row)] = True
+        place += 1
+    return place
 
 
 @jit
@@ -95,7 +111,7 @@ def _task_count(source: _Entries) -> int:
 @jit
 def _allocate(ctx: Context, job: _Job, filled_rows: int) -> _Entries:
     count, rank = job.destinations.size + job.is_empty.size - filled_rows, job.source.rank
-    indices = output(ctx, 0, (count, rank), np.int64)
+    indices = output(ctx, 0, (count, _rank(rank)), np.int64)
     return _Entries(indices, output(ctx, 1, (count,), job.source.values.dtype), rank)
 
 
@@ -120,22 +136,20 @@ def _count_new_rows(
 
 @jit
 def _fill_sorted(ctx: Context, task: int, job: _Job, out: _Entries, rows_before: Array) -> None:
-    source, default, is_empty, destinations = job
+    source, _, is_empty, destinations = job
     start, stop = _share(destinations.size, task, rows_before.size)
     next_row = _row(source, start - 1) + 1 if start else 0
     end_row = is_empty.size if task == rows_before.size - 1 else _row(source, stop - 1) + 1
     fill(is_empty, next_row, False, end_row - next_row)
     place = start + next_row - rows_before[task]
-    for entry in range(start, stop + 1):
-        row = _row(source, entry) if entry < stop else end_row
-        while next_row < row:
-            _add_default(out, place, next_row, default)
-            is_empty[_at(next_row)] = True
-            place, next_row = place + 1, next_row + 1
-        if entry < stop:
-            _move(out, place, source, entry)
-            destinations[_at(entry)] = place
-            place, next_row = place + 1, row + 1
+    for entry in range(start, stop):
+        row = _row(source, entry)
+        if row > next_row:
+            place = _add_empty_rows(job, out, place, next_row, row)
+        _move(out, place, source, entry)
+        destinations[_at(entry)] = place
+        place, next_row = place + 1, row + 1
+    _add_empty_rows(job, out, place, next_row, end_row)
 
 
 @jit
@@ -178,7 +192,7 @@ def _scatter(ctx: Context, task: int, tasks: int, job: _Job, out: _Entries, star
         destinations[_at(entry)] += starts[_at(_row(source, entry))]
     for entry in range(start, stop):
         coming = destinations[_at(min(entry + _LOOKAHEAD, stop - 1))]
-        _prefetch(address_of(out.indices) + coming * out.rank * out.indices.itemsize)
+        _prefetch(address_of(out.indices) + coming * _rank(out.rank) * out.indices.itemsize)
         _prefetch(address_of(out.values) + coming * out.values.itemsize)
         _move(out, destinations[_at(entry)], source, entry)
     start, stop = _share(is_empty.size, task, tasks)
@@ -207,17 +221,21 @@ def _fill_unsorted(ctx: Context, job: _Job) -> None:
 
 
 @jit
+def _fill(ctx: Context, job: _Job) -> None:
+    if not _fill_if_sorted(ctx, job):
+        _fill_unsorted(ctx, job)
+
+
+@jit
 def sparse_fill_empty_rows(
     ctx: Context, indices: Tensor, values: Tensor, dense_shape: Tensor, default_value: Any
 ) -> None:
     check_ranks(indices.shape.size, values.shape.size, dense_shape.shape.size)
     count, rank = indices.shape[0], indices.shape[1]
     check_sizes(count, rank, values.data.size, dense_shape.data)
-    job = _Job(
-        _Entries(indices.data, values.data, rank),
-        default_value,
-        output(ctx, 2, (dense_shape.data[0],), np.bool_),
-        output(ctx, 3, (count,), np.int64),
-    )
-    if not _fill_if_sorted(ctx, job):
-        _fill_unsorted(ctx, job)
+    is_empty = output(ctx, 2, (dense_shape.data[0],), np.bool_)
+    rest = default_value, is_empty, output(ctx, 3, (count,), np.int64)
+    if rank == 2:
+        _fill(ctx, _Job(_Entries(indices.data, values.data, None), *rest))
+    else:
+        _fill(ctx, _Job(_Entries(indices.data, values.data, rank), *rest))
