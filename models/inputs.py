@@ -21,6 +21,10 @@ _AXIS_SIZES = ((2, 7, 5, 3, 11), (3, 12, 6, 4, 8), (1,), (6,), (2, 37, 9, 4, 3))
 # For models that refuse those, such as ones that halve an image five times.
 _SPARE_AXIS_SIZES = ((2,), (3,), (4,), (12,), (1, 64, 64, 64, 64), (1, 3, 64, 64), (2, 3, 96, 96))
 
+# Sparse indices must lie inside a shape that is an input too, so here shapes take a higher range.
+_INSIDE_SHAPES, _SHAPE_SIZES = (0, 4), (4, 8)
+_INTEGER_RANGES = (None, _INSIDE_SHAPES, (0, 2), (1, 2), (0, 1))
+
 _INDEX_PRESERVING_OPS = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 
 
@@ -86,7 +90,7 @@ class Trial:
         inputs = required_inputs(self.graph)
         has_integers = any(element_type(value) in dtypes.INTEGERS for value in inputs)
         # Nothing says which integers a model accepts, so try narrower ranges in turn.
-        for integer_range in (None, (0, 2), (1, 2), (0, 1)) if has_integers else (None,):
+        for integer_range in _INTEGER_RANGES if has_integers else (None,):
             random = np.random.default_rng(self.seed)
             yield {
                 value.name or "": self._generate(value, integer_range, random) for value in inputs
@@ -105,6 +109,8 @@ class Trial:
         if dtype == dtypes.BOOL or "mask" in (value.name or "").lower():
             return _mask(random, shape, self.seed).astype(dtype)
         if dtype in dtypes.INTEGERS:
+            if integer_range == _INSIDE_SHAPES and "shape" in (value.name or "").lower():
+                integer_range = _SHAPE_SIZES
             low, high = integer_range or _integer_range(value, dtype, shape)
             return np.asarray(random.integers(low, high, shape)).astype(dtype)
         return random_array(random, shape, dtype)
