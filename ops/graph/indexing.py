@@ -33,6 +33,10 @@ def outside(g: Builder, indices: Value, limit: Value) -> Value:
     return g.Or(g.Less(indices, 0), g.Not(g.Less(indices, limit)))
 
 
+def at_least_one(g: Builder, sizes: Value) -> Value:
+    return g.Add(sizes, g.cast(g.Equal(sizes, 0), dtypes.INT64))
+
+
 def steps(g: Builder, vector: Value) -> Value:
     """How far each element lies above the one before it."""
     return g.Sub(g.Slice(vector, [1], [END], [0]), g.Slice(vector, [0], [-1], [0]))
@@ -48,6 +52,8 @@ def pick(g: Builder, values: Value, default: Value, sources: Operand) -> Value:
 
     Concat and Gather take every dtype, strings too, which Where and Expand do not.
     """
+    if g.dtype(values) == dtypes.BFLOAT16:
+        g.require_opset(13)
     return g.Gather(g.Concat(g.Reshape(default, [1]), values, axis=0), sources)
 
 

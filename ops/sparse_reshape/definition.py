@@ -12,6 +12,7 @@ from opwright.models import dtypes
 from opwright.models.dtypes import Array
 from opwright.ops.define import define_op
 from opwright.ops.graph.indexing import (
+    at_least_one,
     count_true,
     flat_indices,
     forbid,
@@ -79,7 +80,7 @@ def decompose(g: Builder, indices: Value, shape: Value, new_shape: Value) -> lis
     has_room = g.Or(is_same, g.Or(g.Greater(size, 0), g.Equal(g.size(indices, 0), 0)))
     new_shape = g.require(has_room, new_shape, _NO_ROOM)
     # Each quotient still counts the axes before its own, which the one to its left holds.
-    quotients = g.Div(flat_indices(g, indices, strides), _at_least_one(g, new_strides))
+    quotients = g.Div(flat_indices(g, indices, strides), at_least_one(g, new_strides))
     earlier = g.Slice(g.Pad(quotients, [0, 1, 0, 0]), [0], [-1], [1])
     result = g.Sub(quotients, g.Mul(earlier, new_shape))
     # An unchanged shape leaves the indices alone, even those that lie outside it.
@@ -95,11 +96,7 @@ def _resolved(g: Builder, new_shape: Value, size: Value) -> Value:
     is_wrong = g.Or(g.Less(new_shape, -1), g.Greater(free_count, 1))
     _, fixed = strides_and_size(g, forbid(g, is_wrong, g.Abs(new_shape), _NEGATIVE))
     fixed = g.require(g.Or(g.Greater(fixed, 0), g.Equal(free_count, 0)), fixed, _AMBIGUOUS)
-    return g.Where(is_free, g.Div(size, _at_least_one(g, fixed)), new_shape)
-
-
-def _at_least_one(g: Builder, sizes: Value) -> Value:
-    return g.Add(sizes, g.cast(g.Equal(sizes, 0), dtypes.INT64))
+    return g.Where(is_free, g.Div(size, at_least_one(g, fixed)), new_shape)
 
 
 def _are_equal(g: Builder, first: Value, second: Value) -> Value:

@@ -40,7 +40,8 @@ def reference(
     """A tensor that holds `values` at `indices` and `default_value` elsewhere, as in TensorFlow.
 
     A scalar `values` goes to every index. An index out of bounds is an error, and with
-    `validate_indices` so is one that is repeated or out of row-major order.
+    `validate_indices` so is one that is repeated or out of row-major order. Without it,
+    the last of equal indices wins.
     """
     _check_ranks(indices.ndim, output_shape.ndim, values.ndim)
     indices = indices if indices.ndim == 2 else indices.reshape(-1, 1)
@@ -79,15 +80,20 @@ def decompose(
     has_rank = g.Equal(g.size(indices, 1), g.size(output_shape, 0))
     shape = g.require(has_rank, output_shape, _WRONG_RANK)
     shape = indexing.forbid(g, indexing.outside(g, indices, shape), shape, _OUT_OF_BOUNDS)
+    strides, _ = indexing.strides_and_size(g, shape)
+    places = g.Squeeze(indexing.flat_indices(g, indices, strides), [1])
     if validate_indices:
-        places = indexing.flat_indices(g, indices, indexing.strides_and_size(g, shape)[0])
         shape = indexing.forbid(g, g.Less(indexing.steps(g, places), 1), shape, _OUT_OF_ORDER)
     if g.rank(values) == 0:
         values, numbers = g.Reshape(values, [1]), g.Expand(1, g.size(indices, 0))
     else:
         shape = g.require(g.Equal(g.size(values, 0), g.size(indices, 0)), shape, _WRONG_COUNT)
         numbers = g.Add(indexing.positions(g, indices), 1)
-    sources = g.ScatterND(g.Expand(0, shape), indices, numbers)
+    # Reshape gives a size of 0 another meaning, so empty axes come last, from the Expand.
+    padded = indexing.at_least_one(g, shape)
+    blank = g.Reshape(g.Expand(0, padded), [-1])
+    # onnxruntime's ScatterND writes from several threads, and the last of equal indices must win.
+    sources = g.Expand(g.Reshape(g.ScatterElements(blank, places, numbers), padded), shape)
     return indexing.pick(g, values, default_value, sources)
 
 

@@ -119,6 +119,19 @@ def test_to_dense_checks_order_only_when_the_node_asks():
         run_stock(strict, feeds)
 
 
+def test_the_last_of_many_equal_indices_wins():
+    count, size = 400_000, 50_000
+    feeds = {
+        "indices": np.arange(count) % size,
+        "shape": np.array([size]),
+        "values": np.arange(count),
+        "default": np.array(-1),
+    }
+    expected = [np.arange(count - size, count)]
+    result = opwright.rewrite(model_of("SparseToDense", feeds, expected), verify=False)
+    assert_same(run_stock(result, feeds), expected)
+
+
 @pytest.mark.parametrize(("name", "first"), list(zip(SEGMENT_OPS, [12, 3, 6], strict=True)))
 def test_segments_without_rows_are_zero(name, first):
     feeds = {
