@@ -32,11 +32,13 @@ _KEEP_PARAMETERS = frozenset(
     index_select masked_fill movedim narrow permute repeat reshape reshape_as select slice split
     split_with_sizes squeeze t tensor_split transpose unbind unflatten unsqueeze view view_as vsplit
     Expand Flatten Gather Identity Reshape SequenceAt Slice Split Squeeze Transpose Unsqueeze
-    prim::ListUnpack
+    getitem swapaxes unsafe_chunk unsafe_split unsafe_view prim::ListUnpack
     """.split()  # noqa: SIM905
 )
 # and these give ordinary tensors.
-_DROP_PARAMETERS = frozenset(["dequantize", "dim", "int_repr", "numel", "size", "Shape", "Size"])
+_DROP_PARAMETERS = frozenset(
+    ["dequantize", "dim", "int_repr", "len", "numel", "size", "Shape", "Size"]
+)
 
 
 def parameters_of(array: Array) -> tuple[Array, Array] | None:
@@ -71,7 +73,7 @@ def _readers_of_parameters(g: Site, quantized: Value) -> list[ir.Node]:
         if value.is_graph_output() and value.graph is not g.facts.model.graph:
             raise Decline(f"the quantized tensor {value.name!r} leaves a subgraph or a function")
         for node, position in value.uses():
-            name = op_name(node).removeprefix("aten::").removesuffix("_")
+            name = op_name(node).removeprefix("aten::").strip("_")
             if position == 1 and name in ("expand_as", "reshape_as", "view_as"):
                 continue  # for its shape alone
             is_known = name in _KEEP_PARAMETERS or name in _DROP_PARAMETERS

@@ -3,13 +3,12 @@ import onnxruntime
 import pytest
 
 import opwright
+from opwright.pipeline import open_runner
 from tests.support import (
     assert_same,
     kernels_that_ran,
     op_types,
     parse,
-    run_stock,
-    run_with_kernels,
 )
 
 FILL = "filled = Where(mask, value, real)"
@@ -38,16 +37,16 @@ def feeds_for(dtype, value):
 
 
 def assert_fuses_and_matches(model, all_feeds, count=1):
-    fused = opwright.rewrite(model, fuse=True).to_proto()
+    fused = opwright.rewrite(model, fuse=True)
     assert op_types(fused).count("QuantizedMaskedFill") == count
     assert not {"DequantizeLinear", "QuantizeLinear"} & set(op_types(fused))
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     original = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    for feeds in all_feeds:
-        expected = original.run(None, feeds)
-        assert_same(run_with_kernels(fused, feeds), expected)
-        assert_same(run_stock(fused, feeds), expected)
+    for with_kernels in (False, True):
+        run = open_runner(fused.model, with_kernels)
+        for feeds in all_feeds:
+            assert_same(run(feeds), original.run(None, feeds))
 
 
 @pytest.mark.parametrize(("dtype", "zero"), [("int8", -3), ("uint8", 127)])

@@ -10,7 +10,8 @@ import torch
 
 import opwright
 from opwright.models.errors import IllegalModelError
-from tests.support import assert_same, op_types, parse, run_stock, run_with_kernels
+from opwright.pipeline import open_runner
+from tests.support import assert_same, op_types, parse
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore"),
@@ -40,11 +41,12 @@ def assert_matches_eager(function, all_feeds, opset=17):
     portable, fused = (opwright.rewrite(model, fuse=fuse) for fuse in (False, True))
     assert portable.report.verification.status == "verified"
     assert "QuantizedMaskedFill" in op_types(fused)
+    runners = [open_runner(portable.model, False)]
+    runners += [open_runner(fused.model, with_kernels) for with_kernels in (False, True)]
     for feeds in all_feeds:
         expected = [each.numpy() for each in function(*map(torch.tensor, feeds.values()))]
-        assert_same(run_stock(portable, feeds), expected)
-        assert_same(run_stock(fused, feeds), expected)
-        assert_same(run_with_kernels(fused, feeds), expected)
+        for run in runners:
+            assert_same(run(feeds), expected)
 
 
 def near_ties(random, scale, count):
@@ -70,7 +72,7 @@ def test_run_time_parameters_round_and_saturate_as_in_torch(dtype):
         return filled.int_repr(), filled.dequantize()
 
     random, all_feeds = np.random.default_rng(0), []
-    for special in [None] * 30 + list(SPECIAL):
+    for special in [None] * 200 + list(SPECIAL):
         scale, zero_point = parameters(random, dtype)
         value = near_ties(random, scale, 1)[0] if special is None else special
         scalars = {"value": value, "scale": np.float32(scale), "zero_point": zero_point}
@@ -104,6 +106,15 @@ def test_parameters_follow_the_tensor_through_ops_that_move_it():
     random = np.random.default_rng(0)
     feeds = {"x": random.standard_normal((3, 4), np.float32), "mask": random.random((3, 4)) < 0.4}
     assert_matches_eager(function, [feeds])
+
+
+def test_parameters_follow_the_pieces_of_a_split():
+    def function(x, mask):
+        first, second = torch.quantize_per_tensor(x, 0.1, 3, torch.quint8).tensor_split(2)
+        return first.masked_fill(mask, 0.25).dequantize(), second.dequantize()
+
+    x = np.random.default_rng(0).standard_normal((5, 2), np.float32)
+    assert_matches_eager(function, [{"x": x, "mask": np.array([True, False])}])
 
 
 def test_stored_integers_take_the_parameters_that_they_are_given():
