@@ -216,7 +216,8 @@ def test_the_default_exporter_keeps_our_ops_for_the_kernels(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-def test_a_size_that_the_trace_baked_in_is_a_mismatch(tmp_path):
+def test_a_size_that_the_trace_baked_in_is_a_mismatch(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     path = tmp_path / "model.onnx"
     path.write_text("an earlier model")
     with pytest.raises(opwright.MismatchError, match="differs from PyTorch"):
@@ -333,3 +334,9 @@ def test_a_quantized_fill_rounds_as_torch_does(dtype, value, tmp_path):
 
     export(fill, tmp_path / "model.onnx", False)
     assert_matches(fill, tmp_path / "model.onnx", [(5, 11)])
+
+
+def test_inference_mode_does_not_hide_a_write(tmp_path):
+    with torch.inference_mode():
+        export(fill_pieces, tmp_path / "model.onnx", False)
+    assert_matches(fill_pieces, tmp_path / "model.onnx", [(5, 11)])

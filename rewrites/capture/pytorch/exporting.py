@@ -47,7 +47,8 @@ def exported(
     modes = {part: part.training for part in module.modules()}
     module.eval()
     try:
-        yield _export(module, call, path, options)
+        with torch.inference_mode(False):  # in which tensors do not count their writes
+            yield _export(module, call, path, options)
     finally:
         for part, training in modes.items():
             part.training = training
