@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow lint format bench conformance clean
+.PHONY: demo test test-slow lint format bench conformance table clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -46,6 +46,9 @@ bench: $(VENV)/has-bench
 RUNTIMES ?= cpu openvino
 conformance: $(VENV)/has-conformance
 	$(BIN)/python -m opwright.tools.targets.conformance $(RUNTIMES) --only '$(ONLY)'
+
+table: $(VENV)/has-conformance
+	$(BIN)/python -m opwright.tools.targets.tables $(TARGET) $(SOURCE)
 
 clean:
 	rm -rf build dist $(VENV)

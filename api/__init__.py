@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from opwright.conformance import check_op as check_op
     from opwright.export import export_paddle as export_paddle
     from opwright.export import export_torch as export_torch
+    from opwright.legality import check as check
     from opwright.models.errors import DefinitionError as DefinitionError
     from opwright.models.errors import IllegalModelError as IllegalModelError
     from opwright.models.errors import InputError as InputError
@@ -30,6 +31,7 @@ _HOMES = {
     "OpwrightError": "models.errors",
     "Sample": "ops.record",
     "Scalar": "ops.record",
+    "check": "legality",
     "check_op": "conformance",
     "define_op": "ops.define",
     "export_paddle": "export",

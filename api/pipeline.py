@@ -12,7 +12,8 @@ import onnx_ir as ir
 from opwright import session
 from opwright.models import inputs as model_inputs
 from opwright.models import loading, runners, saving, verification
-from opwright.models.dtypes import Data
+from opwright.models.compare import TOLERANCES
+from opwright.models.dtypes import FLOAT32, Data
 from opwright.models.errors import IllegalModelError, MismatchError, RunError
 from opwright.models.graphs import all_nodes, describe, nested_graphs, op_name
 from opwright.models.interpreter import Interpreter
@@ -22,6 +23,7 @@ from opwright.ops import catalog
 from opwright.report import Change, Declined, Report
 from opwright.rewrites import divergence, plan, targets
 from opwright.rewrites.driver import Log
+from opwright.rewrites.lower.types import narrow_types
 from opwright.rewrites.references import find_reference
 
 Inputs = Mapping[str, Data] | Sequence[Mapping[str, Data]]
@@ -45,7 +47,7 @@ class Result:
 
 def rewrite(
     model: ModelSource,
-    target: str | None = None,
+    target: targets.Names = None,
     fuse: bool = False,
     opset: int | None = None,
     verify: bool = True,
@@ -53,21 +55,29 @@ def rewrite(
     skip: Collection[str] = (),
     inputs: Inputs = (),
     shapes: Shapes | None = None,
+    allow_partial: bool = False,
+    allow_narrowing: bool = False,
 ) -> Result:
     """Make a copy of `model` that runs on `target`: "portable", or "cpu" if `fuse` is set.
 
-    `inputs` and `shapes` are as for `verify`. Raises IllegalModelError if some node cannot be made
-    to run there, and MismatchError if verification finds a difference.
+    `target` is a name, the path of a TOML file, or a list of those. `inputs` and `shapes` are as
+    for `verify`. Raises IllegalModelError if some node cannot be made to run there, unless
+    `allow_partial` is set, and MismatchError if verification finds a difference.
     """
-    chosen = targets.find(target, fuse)
+    chosen = targets.find(target, fuse, allow_narrowing)
     result = loading.load(model)
     original = result.clone() if verify else None
     nodes_before = _node_count(result)
     log = plan.rewrite_in_place(result, chosen, opset, skip)
-    _refuse_illegal_nodes(log, chosen.name)
+    if (illegal := _remaining(log.illegal, log)) and not allow_partial:
+        raise IllegalModelError("\n  ".join([f"some nodes cannot run on {chosen.name}:", *illegal]))
     outcome = Verification("unverified", "verification was turned off")
     if original is not None:
-        outcome = _compare(original, result, _sessions(result), inputs, shapes, None)
+        must_load = chosen.runs_our_kernels and not illegal
+        candidates = _sessions(result) if must_load else _sessions_or_reference(result)
+        is_narrowed = any(rule == narrow_types.name for rule, _ in log.changes)
+        tolerance = TOLERANCES[FLOAT32] if is_narrowed else None
+        outcome = _compare(original, result, candidates, inputs, shapes, tolerance)
         if outcome.status == "mismatch":
             raise MismatchError(f"the rewritten model is not the same: {outcome.detail}")
     report = Report(
@@ -83,6 +93,8 @@ def rewrite(
             for rule, reason in reasons.items()
         ],
         verification=outcome,
+        illegal=illegal,
+        warnings=_remaining(log.wrong, log),
     )
     return Result(result, report)
 
@@ -100,12 +112,16 @@ def verify(
     `shapes` may pin the shape of an input or the size of a named axis.
     """
     first, second = loading.load(original), loading.load(other)
-    candidates = _sessions(second)
+    return _compare(first, second, _sessions_or_reference(second), inputs, shapes, tolerance)
+
+
+def _sessions_or_reference(model: ir.Model) -> Openers:
+    candidates = _sessions(model)
     try:
         next(iter(candidates.values()))()
     except RunError:
-        candidates = {"the ONNX reference": lambda: Interpreter(second, find_reference)}
-    return _compare(first, second, candidates, inputs, shapes, tolerance)
+        return {"the ONNX reference": lambda: Interpreter(model, find_reference)}
+    return candidates
 
 
 def _compare(
@@ -172,15 +188,13 @@ def _node_count(model: ir.Model) -> int:
     return sum(len(graph) for graph in nested_graphs(model.graph))
 
 
-def _refuse_illegal_nodes(log: Log, target: str) -> None:
+def _remaining(nodes: Collection[ir.Node], log: Log) -> list[str]:
+    """A line for each op and cause."""
     groups: dict[tuple[str, str], list[ir.Node]] = defaultdict(list)
-    for node, objection in log.illegal.items():
+    for node in nodes:
         if node.graph is not None:
-            reasons = [f"{rule}: {why}" for rule, why in log.declined.get(node, {}).items()]
-            groups[op_name(node), "; ".join([objection, *reasons])].append(node)
-    lines = [
-        f"  {describe(nodes[0])}{f' and {len(nodes) - 1} more' * (len(nodes) > 1)}: {cause}"
-        for (_, cause), nodes in groups.items()
+            groups[op_name(node), log.explanation(node)].append(node)
+    return [
+        f"{describe(group[0])}{f' and {len(group) - 1} more' * (len(group) > 1)}: {cause}"
+        for (_, cause), group in groups.items()
     ]
-    if lines:
-        raise IllegalModelError("\n".join([f"some nodes cannot run on {target}:", *lines]))

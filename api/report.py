@@ -32,6 +32,10 @@ class Report:
     changes: list[Change]
     declined: list[Declined]
     verification: Verification
+    illegal: list[str]
+    """The nodes that will still not run, which only `allow_partial` lets through."""
+    warnings: list[str]
+    """The nodes for which the target is known to give a wrong result."""
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -18,6 +18,7 @@ from opwright.ops.graph.facts import Facts
 from opwright.rewrites import editing
 from opwright.rewrites.rule import ANY_OP, Rule, Site, Stage, all_rules
 from opwright.rewrites.targets import Target
+from opwright.rewrites.targets.objections import Invalid, WrongResult
 
 LONGEST_CHAIN = 48
 DEEPEST_CALL = 64
@@ -31,6 +32,13 @@ class Log:
     """Why each rule left a node alone."""
     illegal: dict[ir.Node, str] = field(default_factory=dict)
     """What the target has against each node that no rule could mend."""
+    wrong: dict[ir.Node, str] = field(default_factory=dict)
+    """The nodes that run there, but not as ONNX defines them, and that no rule could mend."""
+
+    def explanation(self, node: ir.Node) -> str:
+        """The objection to a node that remains, and why the rules left it."""
+        reasons = [f"{rule}: {why}" for rule, why in self.declined.get(node, {}).items()]
+        return "; ".join([self.illegal.get(node) or self.wrong[node], *reasons])
 
 
 class Driver:
@@ -42,6 +50,7 @@ class Driver:
         for rule in all_rules():
             for root in rule.roots if rule.name not in skipped else ():
                 self._rules[rule.stage, root].append(rule)
+        self._ordered: dict[tuple[Stage, str], list[Rule]] = {}
         self._stage = Stage.RECOGNIZE
         self._calls: list[ir.Function] = []
 
@@ -78,18 +87,26 @@ class Driver:
         if self._stage is Stage.FUSE:
             self._try(Stage.FUSE, node, chain)
         elif self._stage is Stage.LOWER:
-            objection = self.target.objection(node, self.facts)
-            if objection and not self._try(Stage.LOWER, node, chain):
-                self.log.illegal[node] = objection
+            self._lower(node, chain)
+
+    def _lower(self, node: ir.Node, chain: tuple[str, ...]) -> None:
+        objection = self.target.objection(node, self.facts)
+        if objection and (
+            isinstance(objection, Invalid) or not self._try(Stage.LOWER, node, chain)
+        ):
+            unmended = self.log.wrong if isinstance(objection, WrongResult) else self.log.illegal
+            unmended[node] = objection
 
     def _try(self, stage: Stage, node: ir.Node, chain: tuple[str, ...]) -> bool:
         name = op_name(node)
-        for root in (name, ANY_OP):
-            for rule in self._rules.get((stage, root), ()):
-                if (written := self._apply(rule, node, chain)) is not None:
-                    self.log.changes[rule.name, name] += 1
-                    self._visit_all(written, (*chain, rule.name))
-                    return True
+        if (rules := self._ordered.get((stage, name))) is None:
+            rules = [*self._rules[stage, name], *self._rules[stage, ANY_OP]]
+            rules = self._ordered[stage, name] = sorted(rules, key=lambda rule: rule.order)
+        for rule in rules:
+            if (written := self._apply(rule, node, chain)) is not None:
+                self.log.changes[rule.name, name] += 1
+                self._visit_all(written, (*chain, rule.name))
+                return True
         return False
 
     def _apply(self, rule: Rule, node: ir.Node, chain: tuple[str, ...]) -> list[ir.Node] | None:

@@ -27,16 +27,22 @@ def rewrite_in_place(
     if opset is not None and not OLDEST_OPSET <= opset <= NEWEST_OPSET:
         raise InputError(f"the opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, not {opset}")
     domains_before, functions_before = _domains_in_use(model), _functions_in_use(model)
-    for function in model.functions.values():
-        for domain, version in function.opset_imports.items():
-            model.opset_imports.setdefault(domain, version)
-    model.opset_imports.setdefault("", opset or _DEFAULT_OPSET)
+    import_opsets(model, opset)
     facts = Facts(model)
     driver = Driver(facts, target, skipped)
     opsets.rewrite_at_best_opset(driver, opset, lambda: _run_stages(driver, skipped))
     facts.restore()
+    model.ir_version = min(model.ir_version, target.newest_ir_version)
     _tidy(model, domains_before, functions_before)
     return driver.log
+
+
+def import_opsets(model: ir.Model, opset: int | None = None) -> None:
+    """Give the model a standard opset, and those that only its functions import."""
+    for function in model.functions.values():
+        for domain, version in function.opset_imports.items():
+            model.opset_imports.setdefault(domain, version)
+    model.opset_imports.setdefault("", opset or _DEFAULT_OPSET)
 
 
 def _run_stages(driver: Driver, skipped: Collection[str]) -> None:
@@ -45,7 +51,12 @@ def _run_stages(driver: Driver, skipped: Collection[str]) -> None:
     driver.run(model.graph, Stage.RECOGNIZE)
     if driver.target.fuses:
         driver.run(model.graph, Stage.FUSE)
+    changes_before = driver.log.changes.total()
     driver.run(model.graph, Stage.LOWER)
+    if driver.target.fuses and driver.log.changes.total() > changes_before:
+        # What a lowering writes, attention above all, may be worth fusing too.
+        driver.run(model.graph, Stage.FUSE)
+        driver.run(model.graph, Stage.LOWER)
     portable = Driver(facts, targets.find(targets.PORTABLE), skipped)
     driver.log.illegal |= embedding.embed_decompositions(portable)
 

@@ -30,6 +30,15 @@ class Stage(enum.Enum):
     """Only on a node to which the target objects."""
 
 
+class Order(enum.IntEnum):
+    """Which rule is tried first. Among equals, one for the node's own op precedes one for any."""
+
+    FIRST = enum.auto()
+    USUAL = enum.auto()
+    LATE = enum.auto()
+    LAST = enum.auto()
+
+
 class Site(Builder):
     """The builder that a rule gets, which also knows the target."""
 
@@ -54,16 +63,18 @@ class Rule:
     apply: Apply
     reference: NodeReference | None = None
     """What a foreign node computes, in NumPy, so that the original model can be run."""
+    order: Order = Order.USUAL
 
 
 def rule(
-    stage: Stage, *roots: str, reference: NodeReference | None = None
+    stage: Stage, *roots: str, reference: NodeReference | None = None, order: Order = Order.USUAL
 ) -> Callable[[Apply], Rule]:
     """Make a rule of a function, named after it and summarised by its docstring's first line."""
 
     def make(apply: Apply) -> Rule:
         summary = (inspect.getdoc(apply) or "").partition("\n")[0]
-        return Rule(apply.__name__.replace("_", "-"), summary, stage, roots, apply, reference)
+        name = apply.__name__.replace("_", "-")
+        return Rule(name, summary, stage, roots, apply, reference, order)
 
     return make
 

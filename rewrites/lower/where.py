@@ -7,18 +7,6 @@ from opwright.ops.masked_fill.definition import may_hold_negative_zero, select_e
 from opwright.rewrites.matching import operands
 from opwright.rewrites.rule import Replacement, Site, Stage, rule
 
-# Where only moves values, so any type that holds their bits will do.
-_CARRIERS = {
-    dtypes.INT8: dtypes.INT32,
-    dtypes.INT16: dtypes.INT32,
-    dtypes.UINT8: dtypes.INT32,
-    dtypes.UINT16: dtypes.INT32,
-    dtypes.UINT32: dtypes.INT64,
-    dtypes.UINT64: dtypes.INT64,
-    dtypes.FLOAT16: dtypes.FLOAT32,
-    dtypes.BFLOAT16: dtypes.FLOAT32,
-}
-
 
 @rule(Stage.LOWER, "Where")
 def where_as_logic(g: Site, node: ir.Node) -> Replacement:
@@ -38,13 +26,3 @@ def where_keeping_negative_zero(g: Site, node: ir.Node) -> Replacement:
     if g.constant(chosen) is None or not may_hold_negative_zero(g, chosen):
         return None
     return select_exactly(g, condition, chosen, other)
-
-
-@rule(Stage.LOWER, "Where")
-def where_in_wider_type(g: Site, node: ir.Node) -> Replacement:
-    """Run a Where in a type that holds every value of its own."""
-    condition, chosen, other = operands(node, 3)
-    dtype = g.dtype(chosen)
-    if (carrier := _CARRIERS.get(dtype)) is None:
-        return None
-    return g.cast(g.Where(condition, g.cast(chosen, carrier), g.cast(other, carrier)), dtype)

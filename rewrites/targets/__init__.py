@@ -1,17 +1,55 @@
 """Targets: which nodes a runtime can run."""
 
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeAlias
+
 from opwright.models.errors import InputError
 from opwright.rewrites.targets.onnxruntime_cpu import OnnxRuntimeCpu
-from opwright.rewrites.targets.target import Target
+from opwright.rewrites.targets.table_files import read_table
+from opwright.rewrites.targets.target import Runtime, Target
 
-__all__ = ["PORTABLE", "Target", "find"]
+__all__ = ["CPU", "PORTABLE", "TABLES", "Names", "Runtime", "Target", "built_in_names", "find"]
+
+# The name of a built-in target or the path of a TOML file, or several of those.
+Names: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
 PORTABLE = "portable"
 CPU = "cpu"
+TABLES = Path(__file__).with_name("tables")
+# OpenVINO's CPU back end is built on oneDNN.
+ALIASES = {"onednn": "openvino"}
 
 
-def find(name: str | None, fuse: bool = False) -> Target:
-    name = name or (CPU if fuse else PORTABLE)
-    if name not in (PORTABLE, CPU):
-        raise InputError(f"there is no target {name!r}; the targets are {PORTABLE} and {CPU}")
-    return OnnxRuntimeCpu(name, fuses=fuse, standard_only=name == PORTABLE)
+def built_in_names() -> list[str]:
+    return [PORTABLE, CPU, *sorted(path.stem for path in TABLES.glob("*.toml"))]
+
+
+def find(names: Names, fuse: bool = False, allow_narrowing: bool = False) -> Target:
+    listed = [names] if isinstance(names, str | os.PathLike) else names
+    texts = dict.fromkeys(os.fspath(each) for each in listed or [CPU if fuse else PORTABLE])
+    target = Target(tuple(map(_runtime, texts)), fuse, allow_narrowing)
+    if not target.opsets:
+        raise InputError(f"{target.name} have no opset in common")
+    return target
+
+
+def _runtime(text: str) -> Runtime:
+    if text.lower().endswith(".toml"):
+        return read_table(Path(text))
+    name = ALIASES.get(text.lower(), text.lower())
+    if name == "mkldnn":
+        raise InputError("MKL-DNN is now called oneDNN: use the target onednn")
+    if name not in built_in_names():
+        known = ", ".join([*built_in_names(), *ALIASES])
+        raise InputError(f"there is no target {text!r}; give one of {known}, or a .toml file")
+    return _built_in(name)
+
+
+@functools.cache
+def _built_in(name: str) -> Runtime:
+    if name in (PORTABLE, CPU):
+        return OnnxRuntimeCpu(name, standard_only=name == PORTABLE)
+    return read_table(TABLES / f"{name}.toml")

@@ -1,110 +1,188 @@
 """The CPU provider of the installed onnxruntime, from its own registry of kernels."""
 
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
+import onnx
 import onnx_ir as ir
+import onnxruntime
 from onnx.defs import OpSchema
 from onnxruntime.capi import _pybind_state
 
-from opwright.models import dtypes
+from opwright.models import runners
+from opwright.models.errors import RunError
 from opwright.models.graphs import element_type
 from opwright.ops import catalog
 from opwright.ops.graph import schemas
-from opwright.ops.graph.facts import Facts, constant_of
+from opwright.ops.graph.facts import Facts
 from opwright.ops.record import Op
+from opwright.rewrites import bodies
+from opwright.rewrites.targets import faults
+from opwright.rewrites.targets.kernels import (
+    EVERY_OPSET,
+    Kernel,
+    Signature,
+    missing_kernel,
+    signature_of,
+    type_name,
+)
 
+_PROVIDER = "CPUExecutionProvider"
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
+_NO_LAST_VERSION = 2**31 - 1
 # `opwright.InferenceSession` runs these through onnxruntime-extensions.
 EXTENSIONS_DOMAIN = "ai.onnx.contrib"
 
 
-class _Kernel(NamedTuple):
-    versions: range
-    types: Mapping[str, frozenset[str]]
+@functools.cache
+def registry(provider: str) -> dict[tuple[str, str], list[Any]]:
+    """onnxruntime's records of a provider's kernels, by domain and op."""
+    records = defaultdict(list)
+    for each in _pybind_state.get_all_opkernel_def():
+        if each.provider == provider:
+            records[each.domain, each.op_name].append(each)
+    return dict(records)
 
 
 @functools.cache
-def _kernels() -> dict[tuple[str, str], list[_Kernel]]:
-    kernels = defaultdict(list)
-    definitions: list[Any] = _pybind_state.get_all_opkernel_def()
-    for each in definitions:
-        if each.provider == "CPUExecutionProvider":
-            first, last = each.version_range
-            types = {name: frozenset(allowed) for name, allowed in each.type_constraints.items()}
-            kernels[each.domain, each.op_name].append(_Kernel(range(first, last + 1), types))
-    return kernels
+def registered_kernels(provider: str, domain: str, op_type: str) -> list[Kernel]:
+    return [
+        Kernel(
+            _opsets_of(domain, op_type, *each.version_range),
+            types={
+                variable: frozenset(map(type_name, allowed))
+                for variable, allowed in each.type_constraints.items()
+            },
+        )
+        for each in registry(provider).get((domain, op_type), ())
+    ]
+
+
+def _opsets_of(domain: str, op_type: str, first: int, last: int) -> range:
+    """A kernel with no last version serves only the version of the op that it was written for."""
+    if schemas.find(op_type, schemas.NEWEST_OPSET, domain) is None:
+        return EVERY_OPSET
+    served = range(first, (first if last == _NO_LAST_VERSION else last) + 1)
+    opsets = [
+        opset
+        for opset in range(first, schemas.NEWEST_OPSET + 1)
+        # LayerNormalization, for one, was onnxruntime's before it was ONNX's.
+        if getattr(schemas.find(op_type, opset, domain), "since_version", first) in served
+    ]
+    return range(opsets[0], opsets[-1] + 1) if opsets else range(0)
+
+
+def _loads(ir_version: int, opset: int) -> bool:
+    header = f'<ir_version: {ir_version}, opset_import: ["": {opset}]>'
+    model = onnx.parser.parse_model(header + "g (float x) => (float x) {}")
+    options = runners.quiet_options()
+    options.intra_op_num_threads = 1
+    try:
+        runners.OnnxRuntimeRunner(model, options)
+    except RunError:
+        return False
+    return True
+
+
+def _newest(start: int, accepts: Callable[[int], bool]) -> int:
+    return next(filter(accepts, range(start, 0, -1)))
+
+
+@functools.cache
+def newest_opset() -> int:
+    return _newest(schemas.NEWEST_OPSET, lambda opset: _loads(8, opset))
+
+
+@functools.cache
+def newest_ir_version() -> int:
+    return _newest(onnx.IR_VERSION, lambda version: _loads(version, 13))
+
+
+@functools.cache
+def own_schemas() -> dict[tuple[str, str], Any]:
+    return {(each.domain, each.name): each for each in _pybind_state.get_all_operator_schema()}
 
 
 @dataclass(frozen=True)
 class OnnxRuntimeCpu:
     name: str
-    fuses: bool
     standard_only: bool
-    opsets: range = range(7, 29)
+    runs_our_kernels = True
+
+    @property
+    def description(self) -> str:
+        kind = "standard ONNX that runs on" if self.standard_only else "the CPU provider of"
+        return f"{kind} onnxruntime {onnxruntime.__version__}, read from the installed registry"
+
+    @property
+    def opsets(self) -> range:
+        return range(1, newest_opset() + 1)
+
+    @property
+    def newest_ir_version(self) -> int:
+        return newest_ir_version()
 
     def objection(self, node: ir.Node, facts: Facts) -> str | None:
+        return self.objection_to_loading(node, facts) or faults.find("onnxruntime", node)
+
+    def objection_to_loading(self, node: ir.Node, facts: Facts) -> str | None:
         if op := catalog.find(node.domain, node.op_type):
             return self._objection_to_op(node, op)
-        if node.domain == EXTENSIONS_DOMAIN:
+        if node.domain == EXTENSIONS_DOMAIN or (node.domain, node.op_type) == ("", "Constant"):
             return None
         opset = facts.model.opset_imports.get(node.domain, 1)
         schema = schemas.find(node.op_type, opset, node.domain)
-        if schema is not None and node.domain in _STANDARD_DOMAINS:
-            typed = schemas.typed_values(schema, node)
-            types = tuple({(name, schemas.type_text(value.type)): None for name, value in typed})
-            return _objection_to_types(schema, opset, types) or _known_fault(node)
-        if (node.domain, node.op_type) not in _kernels():
+        if schema is None or node.domain not in _STANDARD_DOMAINS:
+            return self._objection_to_foreign_node(node, schema)
+        objection = _objection_to_types(schema, opset, signature_of(schema, node))
+        # Without a kernel, onnxruntime runs the op's function body.
+        if objection and bodies.body_is_accepted(node, facts, self.objection_to_loading):
+            return None
+        return objection
+
+    def _objection_to_foreign_node(self, node: ir.Node, schema: OpSchema | None) -> str | None:
+        if (node.domain, node.op_type) not in registry(_PROVIDER):
+            if schema is not None:
+                return "onnxruntime has no kernel for it"
             return "neither ONNX nor onnxruntime knows this op"
-        return (
-            "only onnxruntime knows this op; --target cpu keeps it" if self.standard_only else None
-        )
+        if self.standard_only:
+            return "only onnxruntime knows this op; --target cpu keeps it"
+        formals = getattr(own_schemas().get((node.domain, node.op_type)), "inputs", ())
+        signature = [
+            (formal.typeStr, _as_computed(type_name(schemas.type_text(value.type))))
+            for formal, value in zip(formals, node.inputs, strict=False)
+            if value is not None and value.dtype
+        ]
+        kernels = registered_kernels(_PROVIDER, node.domain, node.op_type)
+        for variable, name in signature:
+            offered = [kernel.types.get(variable, [name]) for kernel in kernels]
+            if name not in map(_as_computed, itertools.chain(*offered)):
+                return f"onnxruntime has no kernel for {name}"
+        return None
 
     def _objection_to_op(self, node: ir.Node, op: Op) -> str | None:
         binding = op.bind(list(map(element_type, node.inputs)))
         if binding.keys() != op.types.keys() or not op.runs_in_session(binding):
             return "it has no kernel for these types"
-        if op.decompose is not None:
-            return None if self.fuses and op.cpu else "it is not standard ONNX"
-        return "it has no decomposition; --target cpu keeps it" if self.standard_only else None
+        if op.decompose is None and self.standard_only:
+            return "it has no decomposition; --target cpu keeps it"
+        return None
+
+
+def _as_computed(name: str) -> str:
+    """onnxruntime runs float16 nodes as float32, between casts of its own."""
+    return "float32" if name == "float16" else name
 
 
 @functools.cache
-def _objection_to_types(
-    schema: OpSchema, opset: int, types: tuple[tuple[str, str], ...]
-) -> str | None:
-    allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
-    for variable, text in types:
-        if text not in allowed.get(variable, [variable]):
-            return f"ONNX does not allow {text} here at opset {opset}"
-    # onnxruntime runs float16 nodes as float32, between casts of its own.
-    widened = [(variable, text.replace("(float16)", "(float)")) for variable, text in types]
-    kernels = [
-        kernel
-        for kernel in _kernels().get((schema.domain, schema.name), ())
-        if schema.since_version in kernel.versions
-    ]
-    for kernel in kernels:
-        for choice in (types, widened):
-            if all(text in kernel.types.get(variable, (text,)) for variable, text in choice):
-                return None
-    if schema.name == "Constant" or schema.has_function or schema.has_context_dependent_function:  # type: ignore[attr-defined]
-        return None  # it needs no kernel
-    if not kernels:
-        return f"onnxruntime has no kernel for it at opset {opset}"
-    unmet = [
-        text
-        for variable, text in types
-        if not any(text in kernel.types.get(variable, (text,)) for kernel in kernels)
-    ]
-    return f"onnxruntime has no kernel for {' with '.join(unmet[:1] or dict(types).values())}"
-
-
-def _known_fault(node: ir.Node) -> str | None:
-    chosen = constant_of(node.inputs[1]) if node.op_type == "Where" and node.inputs[1:] else None
-    if chosen is not None and dtypes.has_negative_zero(chosen):
-        return "onnxruntime's Where turns a chosen -0.0 into +0.0"
+def _objection_to_types(schema: OpSchema, opset: int, signature: Signature) -> str | None:
+    kernels = registered_kernels(_PROVIDER, schema.domain, schema.name)
+    widened = tuple((variable, _as_computed(name)) for variable, name in signature)
+    missing = missing_kernel(kernels, schema, opset, signature)
+    if missing and missing_kernel(kernels, schema, opset, widened):
+        return f"onnxruntime has no kernel {missing}"
     return None

@@ -13,11 +13,24 @@ def main(
     model: options.Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the result.")],
     target: Annotated[
-        str | None, typer.Option(help="What it must run on. [default: portable; cpu with --fuse]")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME|FILE",
+            help="What it must run on; may be repeated. [default: portable; cpu with --fuse]",
+        ),
     ] = None,
     opset: Annotated[int | None, typer.Option(help="Convert to this opset.")] = None,
     fuse: Annotated[bool, typer.Option("--fuse", help="Use opwright's kernels.")] = False,
     skip: Annotated[list[str] | None, typer.Option(metavar="RULE", help="Turn a rule off.")] = None,
+    allow_partial: Annotated[
+        bool, typer.Option("--allow-partial", help="Write it even if some nodes will not run.")
+    ] = False,
+    allow_narrowing: Annotated[
+        bool,
+        typer.Option(
+            "--allow-narrowing", help="Use 32 bits where the target has no 64-bit kernel."
+        ),
+    ] = False,
     verify: Annotated[bool, typer.Option(help="Compare the result with the original.")] = True,
     inputs: options.Inputs = None,
     shape: options.Shapes = None,
@@ -39,6 +52,8 @@ def main(
         skip=skip or (),
         inputs=options.given_inputs(inputs, model),
         shapes=options.parse_shapes(shape),
+        allow_partial=allow_partial,
+        allow_narrowing=allow_narrowing,
     )
     result.save(output)
     if json:
@@ -55,6 +70,9 @@ def _print_report(report: "Report", output: Path, verbose: bool) -> None:
         console.print_text("Nothing needed to change.")
     for declined in report.declined if verbose else ():
         console.print_text(f"{declined.rule} left {declined.node}: {declined.reason}")
+    for label, lines in (("Will not run", report.illegal), ("Warning", report.warnings)):
+        for line in lines:
+            console.print_text(f"{label}: {line}")
     outcome = "Verified on" if report.verification else "Not checked:"
     console.print_text(f"{outcome} {report.verification.detail}.")
     console.print_text(

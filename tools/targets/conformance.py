@@ -11,7 +11,7 @@ import typer
 from opwright import pipeline
 from opwright.models.errors import OpwrightError
 from opwright.tools.targets import node_tests
-from opwright.tools.targets.isolation import run_isolated
+from opwright.tools.targets.isolation import Worker
 from opwright.tools.targets.node_tests import CRASH, PASS, NodeTest, Outcome
 from opwright.tools.targets.runtimes import RUNTIMES
 
@@ -41,10 +41,11 @@ def main(
 
 def _measure(runtime: str, tests: list[NodeTest], folder: Path) -> list[str]:
     """Print what remains, and return the names of the tests that `rewrite` broke."""
-    before, after = (
-        [outcome or CRASH for outcome in run_isolated(functools.partial(work, runtime), tests)]
-        for work in (node_tests.run_test, run_rewritten)
-    )
+    with Worker() as worker:
+        before, after = (
+            [worker.run(functools.partial(work, runtime), test) or CRASH for test in tests]
+            for work in (node_tests.run_test, run_rewritten)
+        )
     rows = list(zip((test.name for test in tests), before, after, strict=True))
     remaining: dict[str, list[str]] = defaultdict(list)
     for name, _, outcome in rows:
@@ -54,7 +55,7 @@ def _measure(runtime: str, tests: list[NodeTest], folder: Path) -> list[str]:
         print(f"{status} ({len(names)}): {' '.join(names)}\n")
     broken = [name for name, old, new in rows if old.status == PASS != new.status]
     if broken:
-        print(f"Passed before and fail now: {' '.join(broken)}\n")
+        print(f"Passed before and fail now ({len(broken)}): {' '.join(broken)}\n")
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"conformance-{runtime}.tsv"
     with path.open("w", newline="") as file:

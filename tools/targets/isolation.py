@@ -2,10 +2,10 @@
 
 import multiprocessing
 import signal
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import TypeVar
+from typing import Self, TypeVar
 
 Job = TypeVar("Job")
 Outcome = TypeVar("Outcome")
@@ -13,19 +13,24 @@ Outcome = TypeVar("Outcome")
 _SECONDS_PER_JOB = 60
 
 
-def run_isolated(work: Callable[[Job], Outcome], jobs: Iterable[Job]) -> Iterator[Outcome | None]:
-    """The outcome of each job, from another process. None if the job killed that or hung it."""
-    pool = _new_pool()
-    try:
-        for job in jobs:
-            try:
-                yield pool.submit(_with_alarm, work, job).result()
-            except BrokenProcessPool:
-                pool.shutdown()
-                pool = _new_pool()
-                yield None
-    finally:
-        pool.shutdown()
+class Worker:
+    """Another process, which is replaced when it dies."""
+
+    def __enter__(self) -> Self:
+        self._pool = _new_pool()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown()
+
+    def run(self, work: Callable[[Job], Outcome], job: Job) -> Outcome | None:
+        """None if the job killed the process or hung it."""
+        try:
+            return self._pool.submit(_with_alarm, work, job).result()
+        except BrokenProcessPool:
+            self._pool.shutdown()
+            self._pool = _new_pool()
+            return None
 
 
 def _new_pool() -> ProcessPoolExecutor:

@@ -67,10 +67,20 @@ def run_test(runtime: str, test: NodeTest) -> Outcome:
             status = "fails to run"
             actual = run(inputs)
             status = "wrong result"
-            Runner.assert_similar_outputs(expected, actual, test.rtol, test.atol)
+            if expected:  # a probe may only have to run
+                _assert_similar(actual, expected, test)
     except Exception as error:  # the runtimes' errors share no base class
         return failure(status, error)
     return Outcome(PASS)
+
+
+def _assert_similar(actual: list[Any], expected: list[Any], test: NodeTest) -> None:
+    np.testing.assert_equal(len(actual), len(expected))
+    for got, wanted in zip(actual, expected, strict=True):
+        if isinstance(wanted, list):  # the suite cannot compare a sequence that holds a scalar
+            _assert_similar(got, wanted, test)
+        else:
+            Runner.assert_similar_outputs([wanted], [got], test.rtol, test.atol)
 
 
 def failure(status: str, error: Exception) -> Outcome:

@@ -1,0 +1,131 @@
+"""What runtimes get wrong although their tables say that they have a kernel."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+from opwright.models import dtypes
+from opwright.models.graphs import op_name
+from opwright.ops.graph.facts import constant_of, shape_of
+from opwright.rewrites.matching import made_by
+from opwright.rewrites.targets.objections import WrongResult
+
+
+class Fault(NamedTuple):
+    runtime: str
+    ops: tuple[str, ...]
+    applies: Callable[[ir.Node], bool]
+    objection: str
+
+
+def find(runtime: str, node: ir.Node) -> str | None:
+    faults = _faults_of(runtime, op_name(node))
+    return next((fault.objection for fault in faults if fault.applies(node)), None)
+
+
+@functools.cache
+def _faults_of(runtime: str, op: str) -> list[Fault]:
+    return [fault for fault in FAULTS if fault.runtime == runtime and op in fault.ops]
+
+
+def _input(node: ir.Node, position: int) -> ir.Value | None:
+    return node.inputs[position] if position < len(node.inputs) else None
+
+
+def _rank(value: ir.Value | None) -> int | None:
+    shape = None if value is None else shape_of(value)
+    return None if shape is None else len(shape)
+
+
+def _chooses_negative_zero(node: ir.Node) -> bool:
+    chosen = constant_of(_input(node, 1))
+    return chosen is not None and dtypes.has_negative_zero(chosen)
+
+
+def _clips_a_relu(node: ir.Node) -> bool:
+    value = _input(node, 0)
+    while (source := made_by(value, "Identity")) is not None:
+        value = _input(source, 0)
+    if made_by(value, "Relu") is None:
+        return False
+    bound = constant_of(_input(node, 1))
+    return bound is not None and bound.dtype not in (dtypes.FLOAT32, dtypes.FLOAT16)
+
+
+def _attribute(node: ir.Node, name: str) -> Any:
+    return node.attributes[name].value if name in node.attributes else None
+
+
+def _size(value: ir.Value | None, axis: int) -> int | None:
+    shape = (None if value is None else shape_of(value)) or ()
+    size = shape[axis] if -len(shape) <= axis < len(shape) else None
+    return size if isinstance(size, int) else None
+
+
+def _has_short_mask(node: ir.Node) -> bool:
+    covered, keys = _size(_input(node, 3), -1), _size(_input(node, 1), -2)
+    return covered is not None and keys is not None and covered < keys
+
+
+def _gives_causal_scores(node: ir.Node) -> bool:
+    is_asked_for = len(node.outputs) > 3 and _attribute(node, "qk_matmul_output_mode") == 2
+    return is_asked_for and bool(_attribute(node, "is_causal"))
+
+
+def _pads_a_dilated_window(node: ir.Node) -> bool:
+    is_dilated = max(_attribute(node, "dilations") or [1]) > 1
+    return is_dilated and str(_attribute(node, "auto_pad")).startswith("SAME")
+
+
+FAULTS = (
+    Fault(
+        "onnxruntime",
+        ("Range",),
+        lambda node: any(map(_rank, node.inputs)),
+        "onnxruntime refuses a Range whose inputs it finds not to be scalars",
+    ),
+    Fault(
+        "onnxruntime",
+        ("Attention",),
+        _has_short_mask,
+        "onnxruntime fails on a mask that is shorter than the keys",
+    ),
+    Fault(
+        "onnxruntime",
+        ("Attention",),
+        _gives_causal_scores,
+        WrongResult("onnxruntime gives wrong masked scores when attention is causal"),
+    ),
+    Fault(
+        "onnxruntime",
+        ("AveragePool",),
+        _pads_a_dilated_window,
+        WrongResult("onnxruntime's auto_pad ignores dilations"),
+    ),
+    Fault(
+        "onnxruntime",
+        ("Where",),
+        _chooses_negative_zero,
+        WrongResult("onnxruntime's Where turns a chosen -0.0 into +0.0"),
+    ),
+    Fault(
+        "onnxruntime",
+        ("Clip",),
+        _clips_a_relu,
+        "onnxruntime fails while it fuses Relu with a Clip of this type",
+    ),
+    Fault(
+        "onnxruntime",
+        ("GRU", "LSTM", "RNN"),
+        lambda node: bool(_attribute(node, "layout")),
+        "onnxruntime has no kernel for it with layout=1",
+    ),
+    Fault(
+        "onnxruntime",
+        ("com.microsoft::MultiHeadAttention",),
+        lambda node: 5 in (_rank(_input(node, 0)), _rank(_input(node, 1))),
+        "onnxruntime has no CPU kernel for packed queries, keys and values",
+    ),
+)

@@ -1,0 +1,9 @@
+"""An objection to a node is its reason, as text. These two kinds are treated differently."""
+
+
+class Invalid(str):
+    """The node contradicts ONNX or its own file. It has no meaning for a rule to keep."""
+
+
+class WrongResult(str):
+    """The node runs, but not as ONNX defines it. If no rule mends that, it is only a warning."""

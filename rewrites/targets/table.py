@@ -1,0 +1,68 @@
+"""A runtime that is described by a table."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from opwright.models.graphs import op_name
+from opwright.ops.graph import schemas
+from opwright.ops.graph.facts import Facts
+from opwright.rewrites import bodies
+from opwright.rewrites.targets import faults
+from opwright.rewrites.targets.constants import is_constant
+from opwright.rewrites.targets.kernels import Kernel, missing_kernel, signature_of, type_name
+from opwright.rewrites.targets.onnxruntime_cpu import OnnxRuntimeCpu
+
+_CPU = OnnxRuntimeCpu("cpu", standard_only=True)
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    description: str
+    opsets: range
+    newest_ir_version: int
+    kernels: Mapping[str, Sequence[Kernel]]
+    """By op, as `graphs.op_name` spells it."""
+    folds_constants: bool = False
+    expands_functions: bool = False
+    runs_our_kernels = False
+
+    def objection(self, node: ir.Node, facts: Facts) -> str | None:
+        return self._objection_to_loading(node, facts) or faults.find(self.name, node)
+
+    def _objection_to_loading(self, node: ir.Node, facts: Facts) -> str | None:
+        if op_name(node) == "Constant" or (missing := self._missing(node, facts)) is None:
+            return None
+        is_folded = self.folds_constants and all(is_constant(each, facts) for each in node.outputs)
+        if is_folded and not _CPU.objection_to_loading(node, facts):
+            return None
+        if self.expands_functions and bodies.body_is_accepted(
+            node, facts, self._objection_to_loading
+        ):
+            return None
+        return f"{self.name} has no kernel {missing}"
+
+    def _missing(self, node: ir.Node, facts: Facts) -> str | None:
+        opset = facts.model.opset_imports.get(node.domain, 1)
+        schema = schemas.find(node.op_type, opset, node.domain)
+        signature = signature_of(schema, node) if schema else ()
+        kernels = self.kernels.get(op_name(node), ())
+        if missing := missing_kernel(kernels, schema, opset, signature):
+            return missing
+        unmet = [
+            kernel.unmet_limit(schema, node, facts) or _foreign_type(kernel, node, schema is None)
+            for kernel in kernels
+            if not missing_kernel([kernel], schema, opset, signature)
+        ]
+        return f"for it {unmet[0]}" if all(unmet) else None
+
+
+def _foreign_type(kernel: Kernel, node: ir.Node, is_foreign: bool) -> str | None:
+    """An op without a schema is judged by its first input."""
+    first = node.inputs[0] if is_foreign and node.inputs else None
+    if first is None or not first.dtype or kernel.data_types is None:
+        return None
+    name = type_name(schemas.type_text(first.type))
+    return None if name in kernel.data_types else f"on {name}"

@@ -1,0 +1,137 @@
+"""The tables that runtimes publish, as the [ops] of ours."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import onnx
+
+from opwright.models.errors import InputError
+from opwright.rewrites.targets import onnxruntime_cpu
+from opwright.rewrites.targets.kernels import Kernel
+from opwright.rewrites.targets.table_files import schemas_of
+
+_CUDA = "CUDAExecutionProvider"
+_TENSORRT_TYPES = {
+    "FP32": "float32",
+    "FP16": "float16",
+    "BF16": "bfloat16",
+    "FP8": "float8e4m3fn",
+    "INF64": "int64",  # a misprint in the table
+}
+_FLOATS = ["bfloat16", "float16", "float32"]
+# The limits that the tables give in prose, other than that an input must be constant.
+_TENSORRT_LIMITS: dict[str, dict[str, Any]] = {
+    "AveragePool": {"ranks": [4, 5]},
+    "GridSample": {"ranks": [4, 4]},
+    "LSTM": {"attributes": {"input_forget": [0], "layout": [0]}},
+    "MaxPool": {"ranks": [4, 5]},
+    "Resize": {"attributes": {"mode": ["linear", "nearest"], "antialias": [0]}},
+    "ScatterND": {"attributes": {"reduction": ["none"]}},
+    "TopK": {"attributes": {"sorted": [1]}},
+}
+_COREML_LIMITS: dict[str, dict[str, Any]] = {
+    "And": {"types": ["bool"]},
+    "Conv": {"ranks": [3, 4], "constant_inputs": ["B"]},
+    "ConvTranspose": {
+        "constant_inputs": ["W", "B"],
+        "attributes": {"auto_pad": ["NOTSET", "VALID"]},
+    },
+    "GatherND": {"attributes": {"batch_dims": [0]}},
+    "Gemm": {"constant_inputs": ["B"]},
+    "Pow": {"types": ["float32"]},
+    "Slice": {"constant_inputs": ["starts", "ends", "axes", "steps"]},
+    "Split": {"constant_inputs": ["split"]},
+    "Where": {"types": ["float16", "float32"]},
+    **{
+        op: {"ranks": [4, 4]}
+        for op in ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "GridSample", "MaxPool")
+    },
+}
+
+
+def cuda_ops() -> dict[str, Any]:
+    if not (registered := onnxruntime_cpu.registry(_CUDA)):
+        raise InputError("this needs onnxruntime-gpu and its CUDA libraries")
+    entries = {}
+    for domain, op_type in sorted(registered):
+        is_known = domain == "" and (domain, op_type) in onnxruntime_cpu.own_schemas()
+        if domain == "com.microsoft" or is_known:
+            kernels = onnxruntime_cpu.registered_kernels(_CUDA, domain, op_type)
+            entries[f"{domain}::{op_type}".removeprefix("::")] = _merged(domain, op_type, kernels)
+    return entries
+
+
+def _merged(domain: str, op_type: str, kernels: list[Kernel]) -> Any:
+    """The registry has a record for each version and type. Join those that differ in one type."""
+    versions = schemas_of(op_type, domain)
+    if not versions:
+        first = onnxruntime_cpu.own_schemas()[domain, op_type].inputs[:1]
+        types = [kernel.types.get(each.typeStr) for kernel in kernels for each in first]
+        return sorted(set[str]().union(*filter(None, types))) if types and all(types) else True
+    variables = {each.type_param_str for one in versions for each in one.type_constraints}
+    merged: list[tuple[range, dict[str, frozenset[str]]]] = []
+    for kernel in sorted(kernels, key=lambda each: each.opsets.start):
+        new = {name: types for name, types in kernel.types.items() if name in variables}
+        for opsets, old in merged:
+            is_alike = opsets == kernel.opsets and old.keys() == new.keys()
+            if is_alike and sum(old[name] != new[name] for name in old) <= 1:
+                old.update({name: old[name] | new[name] for name in old})
+                break
+        else:
+            merged += [(kernel.opsets, new)] if kernel.opsets else []
+    joined: list[dict[str, Any]] = []
+    for opsets, by_variable in merged:
+        listed = {name: sorted(types) for name, types in sorted(by_variable.items())}
+        for entry in joined:
+            if entry["types"] == listed and entry["opsets"][1] + 1 == opsets.start:
+                entry["opsets"][1] = opsets[-1]
+                break
+        else:
+            joined.append({"opsets": [opsets[0], opsets[-1]], "types": listed})
+    return joined
+
+
+def _rows(markdown: str) -> Iterator[list[str]]:
+    for line in markdown.splitlines():
+        if line.startswith("|"):
+            yield [cell.strip() for cell in line.strip("| ").split("|")] + ["", "", ""]
+
+
+def tensorrt_release(markdown: str) -> tuple[str, list[int]]:
+    """Its name and its opsets."""
+    found = re.search(r"(TensorRT [\d.]+) supports .*? opset (\d+) to opset (\d+)", markdown)
+    if found is None:
+        raise InputError("this is not docs/operators.md of onnx-tensorrt")
+    return found[1], [int(found[2]), int(found[3])]
+
+
+def tensorrt_ops(markdown: str) -> dict[str, Any]:
+    entries = {}
+    for op, supported, listed, notes, *_ in _rows(markdown):
+        if supported != "Y" or not (versions := schemas_of(op)):
+            continue
+        types = {_TENSORRT_TYPES.get(name, name.lower()) for name in re.findall(r"\w+", listed)}
+        if op == "DequantizeLinear":  # whose row has the types of its input alone
+            types.update(_FLOATS)
+        inputs = {each.name for schema in versions for each in schema.inputs}
+        constants = re.findall(r"`(\w+)` must be an? (?:initializer|build-time|constant)", notes)
+        entry = {"types": sorted(types), **_TENSORRT_LIMITS.get(op, {})}
+        if constants := [name for name in constants if name in inputs]:
+            entry["constant_inputs"] = constants
+        entries[op] = entry
+    return entries
+
+
+def coreml_ops(markdown: str) -> dict[str, Any]:
+    # The table misspells the case of some names.
+    spellings = {each.name.lower(): each.name for each in onnx.defs.get_all_schemas()}
+    entries = {}
+    for name, *_ in _rows(markdown):
+        domain, _, op_type = name.partition(":")
+        if domain == "ai.onnx":
+            op = spellings[op_type.lower()]
+            entries[op] = _COREML_LIMITS.get(op, True)
+        elif domain == "com.microsoft":
+            entries[f"{domain}::{op_type}"] = True
+    return entries
