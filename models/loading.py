@@ -1,5 +1,7 @@
 """Reading a model, with its weights left on disk."""
 
+import contextlib
+import copy
 import os
 from pathlib import Path
 from typing import TypeAlias
@@ -8,6 +10,7 @@ import onnx
 import onnx_ir as ir
 import onnx_ir.passes.common
 
+from opwright.models import repairs
 from opwright.models.errors import InputError
 from opwright.models.graphs import all_graphs, describe, stored_tensors
 
@@ -34,6 +37,7 @@ def load(source: ModelSource) -> ir.Model:
         raise InputError(f"expected a path, a ModelProto or an ir.Model, not {type(source)}")
     _check_data_files(model)
     _order_nodes(model)
+    repairs.wrap_string_constants(model)
     return model
 
 
@@ -65,6 +69,10 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
         raise InputError(f"{label} holds no graph: it is empty or not an ONNX model")
     if proto.graph.sparse_initializer:
         raise InputError(f"{label} has sparse initializers, which are not supported")
+    with contextlib.suppress(ir.serde.SerdeError):
+        return ir.serde.deserialize_model(proto)
+    proto = copy.deepcopy(proto)  # it may be the caller's
+    repairs.forget_untyped_sequences(proto.graph)
     try:
         return ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
