@@ -18,6 +18,14 @@ DOMAIN_VERSION = 1
 NUM_OUTPUTS = "num_outputs"
 
 AttributeKind: TypeAlias = Literal["int", "float", "str", "ints", "floats"]
+# NumPy's kinds of element, and the rank.
+_ATTRIBUTE_LAYOUTS = {
+    "int": ("biu", 0),
+    "float": ("f", 0),
+    "str": ("U", 0),
+    "ints": ("biu", 1),
+    "floats": ("f", 1),
+}
 # A dtype for each of an op's type variables.
 Binding: TypeAlias = Mapping[str, DType]
 
@@ -120,6 +128,17 @@ class Op:
             operand.dtype(binding).hasobject for operand in (*self.inputs, *self.outputs)
         )
 
+    def check_attributes(self, given: Mapping[str, Any]) -> None:
+        """An attribute that the op would ignore or misread could change what the node means."""
+        kinds = {attribute.name: attribute.kind for attribute in self.attributes}
+        for name, value in given.items():
+            if name not in kinds:
+                raise ValueError(f"it has no attribute {name}")
+            element, rank = _ATTRIBUTE_LAYOUTS[kinds[name]]
+            array = np.asarray(value)
+            if array.ndim != rank or (array.size and array.dtype.kind not in element):
+                raise ValueError(f"the attribute {name} must be {kinds[name]}")
+
     def keywords(self, given: Mapping[str, Any], output_count: int) -> dict[str, Any]:
         """The keyword arguments of the op's functions, for a node with these attributes."""
         known = {attribute.name: attribute.default for attribute in self.attributes}
@@ -148,7 +167,10 @@ class Op:
         """What is known before the op runs: nothing, unless every input's rank is known."""
         if self.shapes is None or any(spec is not None and spec.shape is None for spec in inputs):
             return [None] * keywords.get(NUM_OUTPUTS, len(self.outputs))
-        return self.shapes(*self.padded(inputs), **keywords)
+        shapes = self.shapes(*self.padded(inputs), **keywords)
+        if not shapes or not all(isinstance(each, tuple | list | None) for each in shapes):
+            raise ValueError("`shapes` must return a list with a shape for each output")
+        return shapes
 
     def evaluate(self, inputs: Sequence[Array | None], keywords: Mapping[str, Any]) -> list[Array]:
         """Run the NumPy reference."""
@@ -157,11 +179,17 @@ class Op:
             if operand.is_scalar and data is not None:
                 require(data.ndim == 0, operand.rank_complaint, data.ndim)
         result = self.reference(*inputs, **keywords)
+        if result is None:
+            raise ValueError("the reference gives None")
         return [np.asarray(item) for item in self.as_outputs(result)]
 
     def as_outputs(self, result: Any) -> list[Any]:
         """A function of an op with a single output returns it bare."""
-        return list(result) if self.is_variadic or len(self.outputs) > 1 else [result]
+        if self.is_variadic or len(self.outputs) > 1:
+            return list(result)
+        if isinstance(result, tuple):
+            raise ValueError("its function gives a tuple, but the op has one output")
+        return [result]
 
     def cpu_kernel(self) -> Callable[..., None] | None:
         if not isinstance(self.cpu, str):

@@ -101,7 +101,12 @@ def detach(node: ir.Node) -> list[ir.Value]:
         for position, value in enumerate(reader.inputs):
             if value is not None:
                 released[value] = None
-                reader.replace_input_with(position, None)
+                value._remove_usage(reader, position)
+        # `replace_input_with` copies all the inputs for each one, which is slow for a long list.
+        reader._inputs = (None,) * len(reader.inputs)
+    for reader in inner:  # so that nothing is reported about them
+        assert reader.graph is not None
+        reader.graph.remove(reader)
     return list(released)
 
 

@@ -33,6 +33,8 @@ from opwright.ops.record import Op
 from opwright.ops.shapes import Shape, Spec
 
 LARGEST_CONSTANT = 4096
+# PyTorch declares a rank too many for the results of these, when the sequence came from `unbind`.
+_MISDECLARED_OPS = ("SequenceAt", "ConcatFromSequence")
 # The ops that shapes and axes are computed with, whose results are exact on every runtime.
 _FOLDED_OPS = frozenset(
     [
@@ -164,7 +166,7 @@ class Facts:
         for value, earlier in zip(node.outputs, before, strict=True):
             declared = self._declared[value]
             value.type = value.type or declared.type
-            if value.shape is None and is_tensor(value) and declared.shape is not None:
+            if value.shape is None and is_tensor(value) and node.op_type not in _MISDECLARED_OPS:
                 self._set_shape(value, _rank_only(declared.shape))
             if (value.type, value.shape) != earlier:
                 self.reconsider_readers(value)
@@ -202,6 +204,8 @@ class Facts:
             inferred_type, inferred_shape = value.type, value.shape
             value.type, value.shape, value.const_value = declared
             value.metadata_props.pop(inference.SYM_DATA_KEY, None)
+            if _differ_in_rank(value.shape, inferred_shape) and is_tensor(value):
+                value.shape = self._presentable(inferred_shape)
             if value.type is None and value.is_graph_output():
                 value.type = inferred_type
             elif (
@@ -243,6 +247,9 @@ class Facts:
                 value.shape = value.const_value = None
 
     def _correct(self, node: ir.Node) -> None:
+        # PyTorch declares an empty list as float32 when it cannot tell what will be put in it.
+        if node.op_type == "SequenceInsert" and (piece := node.inputs[1]) and piece.type:
+            node.outputs[0].type = ir.SequenceType(piece.type)
         if (correct := CORRECTIONS.get(node.op_type)) and (data := node.inputs[0]) is not None:
             shapes = correct(node, shape_of(data)) or ()
             for value, shape in zip(node.outputs, shapes, strict=False):
@@ -282,7 +289,8 @@ class Facts:
         try:
             inputs = op.padded(node.inputs)
             binding = op.bind(list(map(element_type, inputs)))
-            keywords = op.keywords(attribute_values(node), len(node.outputs))
+            op.check_attributes(attributes := attribute_values(node))
+            keywords = op.keywords(attributes, len(node.outputs))
             if not op.is_variadic and len(node.outputs) > len(op.outputs):
                 raise ValueError(f"it has {len(node.outputs)} outputs, not {len(op.outputs)}")
             specs = [value and Spec(shape_of(value), constant_of(value)) for value in inputs]  # type: ignore[arg-type]
@@ -295,6 +303,10 @@ class Facts:
                 value.type = ir.TensorType(ir.DataType(ONNX_CODES[dtype]))
         for value, shape in zip(node.outputs, shapes, strict=False):
             self._set_shape(value, shape)
+
+
+def _differ_in_rank(first: ir.Shape | None, second: ir.Shape | None) -> bool:
+    return first is not None and second is not None and len(first) != len(second)
 
 
 def _rank_only(shape: ir.Shape | None) -> Shape:

@@ -88,6 +88,11 @@ def _expand(node: ir.Node, shape: Shape) -> list[Shape] | None:
     return None
 
 
+def _reshape(node: ir.Node, shape: Shape) -> list[Shape] | None:
+    # The library forgets the dtype too when the rank varies.
+    return [None] if node.outputs[0].type is None else None
+
+
 def _tile(node: ir.Node, shape: Shape) -> list[Shape] | None:
     return [shape and (None,) * len(shape)] if node.outputs[0].shape is None else None
 
@@ -95,6 +100,7 @@ def _tile(node: ir.Node, shape: Shape) -> list[Shape] | None:
 # Given a node and its first input's shape: its outputs' shapes, or None to keep the library's.
 CORRECTIONS: dict[str, Callable[[ir.Node, Shape], list[Shape] | None]] = {
     "Expand": _expand,
+    "Reshape": _reshape,
     "Slice": _slice,
     "Split": _split,
     "Squeeze": _squeeze,

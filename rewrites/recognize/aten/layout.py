@@ -226,6 +226,8 @@ def _index(x: Array, indices: list[Array | None]) -> Array:
 def index_with_tensors(g: Site, x: Value, indices: Value) -> Replacement:
     given = named_pieces(indices) or ()
     chosen = [(axis, each) for axis, each in enumerate(given) if each is not None]
+    if len(given) == len(chosen) == 1 and g.dtype(given[0]) == dtypes.BOOL and g.rank(given[0]):
+        return g.GatherND(x, g.Transpose(g.NonZero(given[0]), perm=[1, 0]))
     if not chosen or any(g.dtype(each) not in (dtypes.INT32, dtypes.INT64) for _, each in chosen):
         raise Decline("its indices are not a fixed list of integer tensors")
     if len(chosen) == 1:

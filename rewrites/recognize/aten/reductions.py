@@ -31,6 +31,15 @@ def reduce(g: Site, op_type: str, x: Value, dims: list[int] | None, keepdim: boo
     return g.multi(op_type, 1, x, *axes, keepdims=int(keepdim))[0]
 
 
+def _exact_sum(g: Site, x: Value, dims: list[int] | None, keepdim: bool) -> Value:
+    """onnxruntime's ReduceSum takes int64 through float64, and its CumSum does not."""
+    axes = [axis_of(g, x, dim) for dim in dims or range(g.rank(x))]
+    for axis in axes:
+        zeros = g.Mul(reduce(g, "ReduceSum", x, [axis], True), 0)  # for an empty axis
+        x = g.Gather(g.CumSum(g.Concat(zeros, x, axis=axis), axis), [-1], axis=axis)
+    return x if keepdim else g.Squeeze(x, axes)
+
+
 def _axes(x: Array, dims: list[int] | None) -> tuple[int, ...] | None:
     return tuple(dims) if dims and x.ndim else None
 
@@ -61,6 +70,8 @@ def _totalling(name: str, function: Callable[..., Any], op_type: str) -> Rule:
         dtype: int | None = None,
     ) -> Replacement:
         dims, result = settle(g.dtype(x), dim, keepdim, dtype)
+        if g.dtype(x) == result == dtypes.INT64 and g.shape(x):
+            return _exact_sum(g, x, dims, bool(keepdim))
         return write(
             g, lambda wide: reduce(g, op_type, wide, dims, bool(keepdim)), result, g.cast(x, result)
         )

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 import numpy as np
+import onnx_ir as ir
 
 from opwright.models import dtypes
 from opwright.models.dtypes import Array
-from opwright.ops.graph.builder import Value
+from opwright.ops.graph.builder import Decline, Value
 from opwright.ops.graph.facts import is_sequence
 from opwright.ops.shapes import positive_axis, require
 from opwright.rewrites.matching import integer_in
@@ -15,7 +16,7 @@ from opwright.rewrites.recognize.aten.layout import axis_of
 from opwright.rewrites.recognize.aten.table import aten
 from opwright.rewrites.recognize.sequences import cuts
 from opwright.rewrites.recognize.sequences.lists import named_pieces
-from opwright.rewrites.rule import Replacement, Rule, Site
+from opwright.rewrites.rule import Replacement, Rule, Site, Stage, rule
 
 _UNEVEN = "the number of sections must be a divisor of the axis"
 
@@ -150,6 +151,19 @@ def unbind(g: Site, x: Value, dim: int = 0, *, count: int | None = None) -> Repl
 @aten("__getitem_", lambda items, index: items[index.item()])
 def get_item(g: Site, items: Value, index: Value) -> Replacement:
     return g.SequenceAt(items, index) if is_sequence(items) else g.Gather(items, index)
+
+
+@rule(Stage.RECOGNIZE, "prim::ListConstruct", reference=lambda _, items: [list(items)])
+def aten_list(g: Site, node: ir.Node) -> Replacement:
+    """Recognise a list of tensors, as PyTorch writes it before opset 11."""
+    return g.SequenceConstruct(*node.inputs) if node.inputs else g.SequenceEmpty()
+
+
+@aten("append", lambda items, item: [*items, item])
+def append(g: Site, items: Value, item: Value) -> Replacement:
+    if not is_sequence(items):
+        raise Decline("it adds to a list of numbers")
+    return g.SequenceInsert(items, item)
 
 
 @aten("len", lambda items: np.array(len(items), np.int64))

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opwright.models import dtypes
-from opwright.models.graphs import nested_graphs, op_name
+from opwright.models.graphs import element_type, nested_graphs, op_name
 from opwright.models.interpreter import turn_shape
 from opwright.ops.graph.builder import Builder, Decline, Value
 from opwright.ops.graph.facts import constant_of
@@ -157,4 +157,7 @@ def sequence_loop(g: Site, node: ir.Node) -> Replacement:
         return None
     if awaits_last_slice(node) and integer_in(node.inputs[0]) is not None:
         return None
+    pieces = LoopPieces.of(node) if integer_in(node.inputs[0]) is None else None
+    if pieces is not None and element_type(node.inputs[2]) != (dtype := g.dtype(pieces.appended)):
+        return cuts.collect(g, pieces.count(g), dtype, pieces.on_turn)  # from a list of that dtype
     return unroll(g, node)
