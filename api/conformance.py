@@ -32,8 +32,12 @@ def check_op(op: Op, samples: Iterable[Sample] | None = None, seed: int = 0) -> 
         )
     count = 0
     for sample in samples:
+        if not isinstance(sample, Sample):
+            raise DefinitionError(f"each sample must be an opwright.Sample, not {type(sample)}")
         count += 1
         _Check(op, sample).run()
+    if not count:
+        raise DefinitionError(f"there are no samples to check {op.name} on")
     return count
 
 
@@ -45,7 +49,13 @@ class _Check:
                 [None if data is None else data.dtype for data in sample.inputs]
             )
             self._count = sample.attributes.get(NUM_OUTPUTS, len(op.outputs))
-            self._keywords = op.keywords(sample.attributes, self._count)
+            stored = dict(sample.attributes)
+            stored.pop(NUM_OUTPUTS, None)
+            for each in op.attributes:
+                if "float" in each.kind and each.name in stored:  # as a node would hold it
+                    stored[each.name] = np.asarray(stored[each.name], np.float32).tolist()
+            op.check_attributes(stored)
+            self._keywords = op.keywords(stored, self._count)
 
     def run(self) -> None:
         has_kernel = self._op.runs_in_session(self._binding)

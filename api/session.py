@@ -1,17 +1,15 @@
 """Sessions that have the kernels."""
 
-import importlib.util
 import os
 from collections.abc import Sequence
 from typing import Any
 
 import onnxruntime
 
+from opwright.models.extensions import EXTENSIONS_DOMAIN, register_extensions
 from opwright.ops.runtime.registration import register
 
 __all__ = ["EXTENSIONS_DOMAIN", "InferenceSession", "register", "register_extensions"]
-
-EXTENSIONS_DOMAIN = "ai.onnx.contrib"
 
 
 class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
@@ -34,13 +32,3 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             if EXTENSIONS_DOMAIN not in str(error) or not register_extensions(options):
                 raise
             super().__init__(path_or_bytes, options, providers, provider_options, **kwargs)
-
-
-def register_extensions(options: onnxruntime.SessionOptions) -> bool:
-    """Add the ops of onnxruntime-extensions, if that is installed."""
-    if importlib.util.find_spec("onnxruntime_extensions") is None:
-        return False
-    import onnxruntime_extensions
-
-    options.register_custom_ops_library(onnxruntime_extensions.get_library_path())
-    return True

@@ -17,6 +17,7 @@ from onnx.reference import ReferenceEvaluator
 from opwright.models import runners
 from opwright.models.dtypes import Array, Data
 from opwright.models.errors import RunError
+from opwright.models.extensions import EXTENSIONS_DOMAIN, register_extensions
 from opwright.models.graphs import describe, element_type, to_array
 
 # Takes a node and its inputs, with None for absent ones, and returns its outputs.
@@ -180,7 +181,10 @@ def _run_on_onnxruntime(
     node: ir.Node, inputs: Sequence[Any], opsets: Mapping[str, int]
 ) -> list[Any]:
     model, feeds = _single_node_model(node, inputs, opsets)
-    return _spread(node, runners.OnnxRuntimeRunner(model)(feeds))
+    options = runners.quiet_options()
+    if node.domain == EXTENSIONS_DOMAIN:
+        register_extensions(options)
+    return _spread(node, runners.OnnxRuntimeRunner(model, options)(feeds))
 
 
 def _single_node_model(

@@ -1,14 +1,17 @@
 """Every op that this process knows: the built-in ones, installed plug-ins and the user's."""
 
+import contextlib
 import functools
 import importlib
 import importlib.metadata
 import importlib.util
 import sys
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 
 from opwright.models.errors import InputError, OpwrightError
-from opwright.ops.record import Op
+from opwright.ops.record import DOMAIN, Op
 
 ENTRY_POINT_GROUP = "opwright.ops"
 
@@ -16,6 +19,8 @@ _ops: dict[tuple[str, str], Op] = {}
 
 
 def add(op: Op) -> None:
+    if op.domain == DOMAIN and not op.reference.__module__.startswith(f"{__package__}."):
+        _import_built_in_ops()  # so that a clash is the newcomer's fault
     earlier = _ops.get((op.domain, op.name), op)
     # A notebook's cell or a reloaded module may define its own op again.
     if earlier.reference.__module__ != op.reference.__module__:
@@ -33,12 +38,31 @@ def find(domain: str, name: str) -> Op | None:
     return _ops.get((domain, name))
 
 
-@functools.cache
-def _discover() -> None:
+def _import_built_in_ops() -> None:
     for definition in sorted(Path(__file__).parent.glob("*/definition.py")):
         importlib.import_module(f"{__package__}.{definition.parent.name}.definition")
+
+
+@functools.cache
+def _discover() -> None:
+    _import_built_in_ops()
     for entry_point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
-        entry_point.load()
+        with _explaining_failure(f"the plug-in {entry_point.name}"):
+            entry_point.load()
+
+
+@contextlib.contextmanager
+def _explaining_failure(source: str) -> Iterator[None]:
+    try:
+        yield
+    except OpwrightError:
+        raise
+    except Exception as error:  # the user's code may raise anything
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [
+            f" ({each.filename}, line {each.lineno})" for each in frames if each.name == "<module>"
+        ]
+        raise InputError(f"cannot load ops from {source}: {error!r}{''.join(lines[:1])}") from error
 
 
 def load_module(name: str) -> None:
@@ -50,7 +74,7 @@ def load_module(name: str) -> None:
         raise InputError(f"cannot load ops from {name}: there is no such file")
     # As `python FILE` and `python -m MODULE` do, so that the module can import its neighbours.
     sys.path.insert(0, str(path.resolve().parent if is_file else Path.cwd()))
-    try:
+    with _explaining_failure(name):
         spec = importlib.util.spec_from_file_location(path.stem, path) if is_file else None
         if spec is None or spec.loader is None:
             importlib.import_module(name)
@@ -58,7 +82,3 @@ def load_module(name: str) -> None:
             module = importlib.util.module_from_spec(spec)
             sys.modules.setdefault(spec.name, module)
             spec.loader.exec_module(module)
-    except OpwrightError:
-        raise
-    except Exception as error:  # the user's code may raise anything
-        raise InputError(f"cannot load ops from {name}: {error!r}") from error

@@ -3,6 +3,7 @@
 import inspect
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,10 @@ def define_op(
         in_place: The kernel is right even when the first output is the first input's buffer.
     """
     try:
-        variables = {key: tuple(map(_dtype, allowed)) for key, allowed in (types or {}).items()}
+        for role, given in (("inputs", inputs), ("outputs", outputs), ("types", types or {})):
+            if not isinstance(given, Mapping):
+                raise ValueError(f"`{role}` must be a dict, with an entry for each name")
+        variables = {key: _allowed(key, allowed) for key, allowed in (types or {}).items()}
         parameters = list(inspect.signature(reference).parameters.values())
         op = Op(
             name=name,
@@ -84,12 +88,20 @@ def define_op(
         )
         _check(op)
         catalog.add(op)
-    except (TypeError, ValueError) as error:
+    except (NameError, TypeError, ValueError) as error:
         raise DefinitionError(f"cannot define {name}: {error}") from None
     return op
 
 
+def _allowed(variable: str, given: Any) -> tuple[DType, ...]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise ValueError(f"the type variable {variable} needs a list of dtypes")
+    return tuple(dict.fromkeys(map(_dtype, given)))
+
+
 def _dtype(given: Any) -> DType:
+    if given is None:  # which NumPy reads as float64
+        raise ValueError("None is not a dtype")
     dtype: DType = dtypes.STRING if given in (str, "string") else np.dtype(given)
     if dtype not in dtypes.ONNX_CODES:
         raise ValueError(f"{dtype} is not a dtype that ops can take")
@@ -130,11 +142,13 @@ def _attributes(
     for parameter in parameters:
         if parameter.kind != parameter.KEYWORD_ONLY or parameter.name == NUM_OUTPUTS:
             continue
+        if parameter.default is None:
+            raise ValueError(
+                f"the attribute {parameter.name} cannot default to None; give it a default of its "
+                "own type, or none to make it required"
+            )
         default = None if parameter.default is parameter.empty else parameter.default
-        annotation = typing.get_type_hints(reference).get(parameter.name, type(default))
-        element, *_ = (*typing.get_args(annotation), None)
-        is_list = typing.get_origin(annotation) in (list, tuple, Sequence)
-        kind = _LIST_KINDS.get(element) if is_list else _SCALAR_KINDS.get(annotation)
+        kind = _attribute_kind(reference, parameter.annotation, default)
         if kind is None:
             raise ValueError(
                 f"annotate the attribute {parameter.name} as int, float, str, list[int] or "
@@ -144,15 +158,36 @@ def _attributes(
     return tuple(attributes)
 
 
+def _attribute_kind(
+    reference: Callable[..., Any], annotation: Any, default: Any
+) -> AttributeKind | None:
+    if annotation is inspect.Parameter.empty:
+        if isinstance(default, list | tuple):
+            return _LIST_KINDS.get(type(sum(default))) if default else None
+        return _SCALAR_KINDS.get(type(default))
+    if isinstance(annotation, str):
+        # Only this one, because the others may name types that only a type checker imports.
+        holder = SimpleNamespace(__annotations__={"attribute": annotation})
+        scope = getattr(inspect.unwrap(reference), "__globals__", {})
+        annotation = typing.get_type_hints(holder, scope)["attribute"]
+    if typing.get_origin(annotation) in (list, tuple, Sequence):
+        return _LIST_KINDS.get(typing.get_args(annotation)[0])
+    return _SCALAR_KINDS.get(annotation)
+
+
 def _check(op: Op) -> None:
     if not op.name.isidentifier():
         raise ValueError("its name must be an identifier; a domain goes in `domain`")
+    if op.domain in ("", "ai.onnx"):
+        raise ValueError("it cannot be in ONNX's own domain; name yours in `domain`")
     if not op.outputs:
         raise ValueError("it has no outputs")
     settled = {each.type for each in op.inputs if not each.optional and isinstance(each.type, str)}
     for variable, allowed in op.types.items():
         if variable not in settled or not allowed:
             raise ValueError(f"the type variable {variable} needs dtypes and a required input")
+    if op.decompose is None and not any(map(op.runs_in_session, op.bindings())):
+        raise ValueError("strings need a decomposition, because sessions cannot share them")
     keywords = [attribute.name for attribute in op.attributes] + [NUM_OUTPUTS] * op.is_variadic
     names = [operand.name for operand in op.inputs]
     _check_call("shapes", op.shapes, names, keywords)

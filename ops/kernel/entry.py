@@ -103,7 +103,7 @@ def _explain(error: Exception) -> str:
     cause = innermost.partition("During:")[0].partition("raised from")[0]
     lines = [line.strip() for line in cause.splitlines() if line.strip()]
     lines += list(dict.fromkeys(f"at {''.join(place)}" for place in places))[:4]
-    if "NRT" in text:
+    if "NRT" in text or "returning of array" in text:
         lines.append(
             "A kernel cannot make arrays or strings, or raise with run-time values: "
             "use `scratch` for memory and `require` for errors."

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from opwright.models.graphs import attribute_values
 from opwright.ops import catalog
-from opwright.ops.graph.builder import Builder, Value
+from opwright.ops.graph.builder import Builder, Decline, Value
 from opwright.ops.record import Op
 from opwright.rewrites.rule import ANY_OP, Replacement, Site, Stage, rule
 
@@ -16,7 +16,10 @@ def decomposition_of(
 ) -> list[Value]:
     assert op.decompose is not None
     keywords = op.keywords(attribute_values(node), len(node.outputs))
-    return op.as_outputs(op.decompose(g, *op.padded(inputs), **keywords))[: len(node.outputs)]
+    try:
+        return op.as_outputs(op.decompose(g, *op.padded(inputs), **keywords))[: len(node.outputs)]
+    except ValueError as error:
+        raise Decline(str(error)) from error
 
 
 @rule(Stage.LOWER, ANY_OP)
