@@ -119,22 +119,22 @@ class _OlderOpset:
 
 
 def _opset_with_kernels(driver: Driver) -> int:
-    """Runtimes lag behind ONNX, and may run an illegal node in an older version of its op."""
-    facts, oldest = driver.facts, max(driver.target.opsets[0], schemas.OLDEST_OPSET)
-
-    def newest_for(node: ir.Node) -> int:
-        opset = facts.opset
-        while (schema := schemas.find(node.op_type, opset)) and schema.since_version > oldest:
-            opset = schema.since_version - 1
-            if _OlderOpset(driver.target, opset).objection(node, facts):
-                break
-            with _stamped(facts.model, opset):
-                if not driver.target.objection(node, facts):
-                    return opset
-        return facts.opset
-
     standard = [node for node in driver.log.illegal if node.graph is not None and not node.domain]
-    return min(map(newest_for, standard), default=facts.opset)
+    older = (older_opset_that_runs(node, driver.target, driver.facts) for node in standard)
+    return min(filter(None, older), default=driver.facts.opset)
+
+
+def older_opset_that_runs(node: ir.Node, target: Target, facts: Facts) -> int | None:
+    """Runtimes lag behind ONNX, and may run an illegal node in an older version of its op."""
+    opset, oldest = facts.opset, max(target.opsets[0], schemas.OLDEST_OPSET)
+    while (schema := schemas.find(node.op_type, opset)) and schema.since_version > oldest:
+        opset = schema.since_version - 1
+        if _OlderOpset(target, opset).objection(node, facts):
+            break
+        with _stamped(facts.model, opset):
+            if not target.objection(node, facts):
+                return opset
+    return None
 
 
 @contextlib.contextmanager

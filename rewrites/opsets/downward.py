@@ -9,6 +9,7 @@ import onnx_ir as ir
 from opwright.models import dtypes
 from opwright.ops.graph import schemas
 from opwright.ops.graph.builder import Builder, Decline
+from opwright.rewrites.editing import is_read
 from opwright.rewrites.opsets import either_way
 from opwright.rewrites.opsets.form import Form, Steps
 
@@ -31,6 +32,8 @@ def _inputs_become_attributes(g: Builder, form: Form) -> None:
             value = np.asarray(value).item()
             if name != "k" and (value := float(value)) != float(np.float32(value)):
                 raise Decline(f"its {name} does not fit a float32 attribute")
+        elif value is not None:
+            value = np.ravel(value).tolist()
         if value is not None and value != []:
             form.attributes[name] = value
     del form.inputs[1:]
@@ -203,6 +206,8 @@ def _tensors_only(g: Builder, form: Form) -> None:
 def _no_training(g: Builder, form: Form) -> None:
     if form.known(g, 2):
         raise Decline("it is in training mode")
+    if any(map(is_read, form.node.outputs[1:])):
+        raise Decline("its mask has no defined value there")
     form.become("Dropout", form.inputs[0])
 
 

@@ -1,4 +1,4 @@
-"""DequantizeLinear on integers, for targets without its blocks, axes or small types."""
+"""DequantizeLinear, for targets without its blocks, axes or small types."""
 
 import numpy as np
 import onnx_ir as ir
@@ -8,20 +8,19 @@ from opwright.models.graphs import attribute_values
 from opwright.ops.graph.builder import Decline, Value
 from opwright.rewrites.lower.standard.reading import count_to, optional_inputs
 from opwright.rewrites.matching import operands
+from opwright.rewrites.opsets import older_opset_that_runs
 from opwright.rewrites.rule import Replacement, Site, Stage, rule
 
 
 @rule(Stage.LOWER, "DequantizeLinear")
 def dequantize_as_arithmetic(g: Site, node: ir.Node) -> Replacement:
-    """Dequantise constant weights with Cast, Sub and Mul. Those under 8 bits are stored in 8."""
+    """Dequantise with Cast, Sub and Mul. Constant integers under 8 bits are stored in 8."""
     x, scale = operands(node, 2)
     (zero,) = optional_inputs(node, 2, 3)
-    if x.const_value is None or not x.const_value.dtype.is_integer():
-        return None
+    if older_opset_that_runs(node, g.target, g.facts):
+        return None  # which keeps the weights small and the model's QDQ pairs whole
     get = attribute_values(node).get
     axis, block = get("axis", 1), get("block_size", 0)
-    if not block and x.const_value.dtype.bitwidth >= 8:
-        return None  # an older version of the op may run, and keeps the model's QDQ pairs whole
     if g.dtype(scale) not in dtypes.FLOATS:
         raise Decline(f"its scale is {g.dtype(scale)}")
 
@@ -40,6 +39,7 @@ def dequantize_as_arithmetic(g: Site, node: ir.Node) -> Replacement:
 
 
 def _as_float(g: Site, value: Value) -> Value:
-    if (tensor := value.const_value) is not None and tensor.dtype.bitwidth < 8:
+    tensor = value.const_value
+    if tensor is not None and tensor.dtype.is_integer() and tensor.dtype.bitwidth < 8:
         value = g.const(tensor.numpy().astype(np.int8))
     return g.cast(value, dtypes.FLOAT32)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from opwright.models import dtypes
@@ -83,3 +84,15 @@ def floored_mod_of_floats(g: Site, node: ir.Node) -> Replacement:
     remainder = g.Mod(x, y, fmod=1)
     has_other_sign = g.Less(g.Mul(g.Sign(remainder), g.Sign(y)), 0)
     return g.Where(has_other_sign, g.Add(remainder, y), remainder)
+
+
+@rule(Stage.LOWER, "Pow")
+def exponent_as_float(g: Site, node: ir.Node) -> Replacement:
+    """Give a constant exponent the type of its float base, where that holds it exactly."""
+    base, exponent = operands(node, 2)
+    dtype, known = g.dtype(base), g.constant(exponent)
+    if known is None or known.dtype == dtype or not dtypes.is_float(dtype):
+        return None
+    with np.errstate(over="ignore"):
+        converted = known.astype(dtype)
+    return g.Pow(base, converted) if converted.tolist() == known.tolist() else None

@@ -1,11 +1,13 @@
 """Newer forms of the ops that cut and arrange tensors, in their older forms."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
 from opwright.models import dtypes
 from opwright.models.graphs import attribute_values
-from opwright.ops.graph.builder import Decline
+from opwright.ops.graph.builder import Decline, Value
 from opwright.rewrites.lower.standard.reading import count_to, optional_inputs
 from opwright.rewrites.matching import operands
 from opwright.rewrites.rule import Replacement, Site, Stage, rule
@@ -75,11 +77,39 @@ def pad_every_axis(g: Site, node: ir.Node) -> Replacement:
     if axes is None:
         return None
     x, pads = operands(node, 2)
-    named, rank = g.known(axes), g.rank(x)
-    sources = np.full((2, rank), 2 * len(named))
-    sources[:, named] = np.arange(2 * len(named)).reshape(2, -1)
-    pads = g.Gather(g.Concat(pads, [0], axis=0), sources.reshape(-1))
+    pads = _for_every_axis(g, pads, g.known(axes), g.const([0, 0] * g.rank(x)), g.rank(x))
     return g.Pad(x, pads, fill, **attribute_values(node))
+
+
+@rule(Stage.LOWER, "Resize")
+def resize_every_axis(g: Site, node: ir.Node) -> Replacement:
+    """Write a Resize of some axes as one that names the scale or size of each."""
+    (x,) = operands(node, 1)
+    _, scales, sizes = optional_inputs(node, 1, 4)
+    attributes = attribute_values(node)
+    if (axes := attributes.pop("axes", None)) is None:
+        return None
+    if attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise Decline("it keeps the aspect ratio")
+    if attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        raise Decline("it crops")
+    rank = g.rank(x)
+    if sizes is not None:
+        sizes = _for_every_axis(g, sizes, axes, g.Shape(x), rank)
+        return g.Resize(x, None, None, sizes, **attributes)
+    if scales is None:
+        raise Decline("it has neither scales nor sizes")
+    scales = _for_every_axis(g, scales, axes, g.const([1.0] * rank), rank)
+    return g.Resize(x, None, scales, **attributes)
+
+
+def _for_every_axis(g: Site, given: Value, axes: Sequence[int], others: Value, rank: int) -> Value:
+    """`others`, which has rows of `rank` numbers, with those of `axes` taken from `given`."""
+    count = g.dim(others, 0)
+    assert isinstance(count, int)
+    sources = np.arange(count).reshape(-1, rank)
+    sources[:, list(axes)] = count + np.arange(len(sources) * len(axes)).reshape(len(sources), -1)
+    return g.Gather(g.Concat(others, given, axis=0), sources.reshape(-1))
 
 
 @rule(Stage.LOWER, "Trilu")

@@ -57,6 +57,13 @@ def test_an_opset_without_four_bit_types_stores_eight():
     assert_same(run_stock(proto, feeds), run_stock(model, feeds), 2e-5)
 
 
+def test_weights_stay_small_where_only_an_older_opset_dequantises_them():
+    model, feeds = quantised(depth=1024, opset=28)
+    proto = lowered(model)
+    assert weight_type(proto) == onnx.TensorProto.UINT4
+    assert_same(run_stock(proto, feeds), run_stock(model, feeds), 1e-4)
+
+
 def test_weights_in_a_data_file(tmp_path):
     model, feeds = quantised(depth=1024)
     expected = run_stock(model, feeds)

@@ -1,4 +1,4 @@
-"""Each op at an opset that lacks it, against onnxruntime's kernel or ONNX's reference."""
+"""Each op at an opset that lacks it, against ONNX's reference."""
 
 import numpy as np
 import pytest
@@ -36,6 +36,12 @@ CASES = [
     ("Pad", 18, 13, [X, np.array([1, 2, 0, 3]), None, Stored(np.array([-1, 0]))], 1, {}),
     ("Trilu", 14, 11, [X, np.array(-1)], 1, {}),
     ("Trilu", 14, 11, [X], 1, {"upper": 0}),
+    ("Resize", 18, 13, [HEADS, None, None, np.array([5, 6])], 1, {"axes": [3, 2]}),
+    ("Resize", 18, 11, [HEADS, None, np.float32([2])], 1, {"axes": [2], "mode": "linear"}),
+    ("Pow", 15, 11, [X, Stored(np.array(3))], 1, {}),
+    ("Unsqueeze", 13, 11, [X, Stored(np.array([-1]))], 1, {}),
+    ("DequantizeLinear", 19, 11, [INTEGERS, normal(3), np.int8([1, -2, 3])], 1, {}),
+    ("DequantizeLinear", 21, 13, [INTEGERS, normal(2, 2)], 1, {"block_size": 2}),
     ("Mod", 28, 13, [X, normal(8)], 1, {}),
     ("GatherND", 29, 13, [X, int32([[1, -2]])], 1, {}),
     ("ScatterND", 29, 18, [X, int32([[1], [-1]]), normal(2, 5, 8)], 1, {"reduction": "mean"}),

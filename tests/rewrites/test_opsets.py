@@ -1,0 +1,117 @@
+"""The oracle is onnxruntime, running the model at the opset in which it was written."""
+
+import numpy as np
+import onnx
+import pytest
+
+import opwright
+from opwright.models.errors import IllegalModelError
+from tests.support import assert_same, op_types, parse, run_stock
+
+X = np.random.default_rng(0).normal(size=(2, 4, 3, 5)).astype(np.float32)
+
+# An old opset, and nodes from x to y in it.
+OLD = [
+    (9, "y = Softmax(x)"),
+    (9, "y = LogSoftmax<axis=2>(x)"),
+    (7, "y = Hardmax<axis=3>(x)"),
+    (7, "y = Clip<max=0.5>(x)"),
+    (7, "y = Pad<pads=[0,0,1,2,0,1,0,0], value=1.5>(x)"),
+    (7, "y = Slice<starts=[1], ends=[-1], axes=[3]>(x)"),
+    (7, "y, i = TopK<k=2>(x)"),
+    (7, "a, y = Split<axis=1>(x)"),
+    (7, "a, y = Split<axis=1, split=[1,3]>(x)"),
+    (7, "a = ReduceSum<axes=[1], keepdims=0>(x) y = Unsqueeze<axes=[0]>(a)"),
+    (7, "y = ReduceMean<axes=[1,2]>(x)"),
+    (7, "y = Dropout<ratio=0.3>(x)"),
+    (7, "y = Upsample<scales=[1.0,1.0,1.5,2.0]>(x)"),
+    (7, 'y = Upsample<scales=[1.0,1.0,1.5,2.0], mode="linear">(x)'),
+    (9, "i = ArgMax<axis=1>(x) u = ReduceMin<axes=[1]>(x) y = Scatter<axis=1>(x, i, u)"),
+    (10, "s = Constant<value=float[4]{1,1,1.7,0.7}>() y = Resize(x, s)"),
+    (10, "y = MaxPool<kernel_shape=[2,2], strides=[2,2], ceil_mode=1>(x)"),
+    (
+        10,
+        "r = Constant<value=float[1,4]{0,0,3,2}>() b = Constant<value=int64[1]{1}>()"
+        "y = RoiAlign(x, r, b)",
+    ),
+    (
+        16,
+        "s = Constant<value_ints=[2,6,5,2]>() at = Reshape(x, s)"
+        'y = GridSample<mode="bicubic">(x, at)',
+    ),
+    (17, "s = Constant<value_ints=[2,6,5,2]>() z = Reshape(x, s) y = DFT(z)"),
+    (
+        11,
+        "t = Constant<value=bool{1}>() y = If(t) <"
+        "then_branch = a () => (float[] p) { p = ReduceMax<axes=[-1]>(x) },"
+        "else_branch = b () => (float[] q) { q = ReduceMin<axes=[-1]>(x) }>",
+    ),
+]
+
+
+def model_of(nodes, opset, ir_version=10):
+    signature = "(float[B,4,3,5] x) => (float[?,?,?,?] y)"
+    return parse(f"g {signature} {{ {nodes} }}", opset, ir_version)
+
+
+def moved(model, opset):
+    proto = opwright.rewrite(model, opset=opset, verify=False).to_proto()
+    assert proto.opset_import[0].version == opset
+    onnx.checker.check_model(proto, full_check=opset >= 9)
+    return proto
+
+
+@pytest.mark.parametrize(("opset", "nodes"), OLD)
+def test_going_up_and_down_again_keeps_the_result(opset, nodes):
+    model = model_of(nodes, opset)
+    expected = run_stock(model, {"x": X})
+    for newer in (max(opset, 13), 18, 21):
+        raised = moved(model, newer)
+        assert_same(run_stock(raised, {"x": X}), expected, 1e-6)
+    lowered = moved(raised, max(opset, 11) if "Resize" in nodes else opset)
+    assert_same(run_stock(lowered, {"x": X}), expected, 1e-6)
+
+
+def test_group_norm_weights_become_per_channel():
+    nodes = """s = Constant<value_floats=[2.0, 3.0]>() b = Constant<value_floats=[1.0, -1.0]>()
+        y = GroupNormalization<num_groups=2>(x, s, b)"""
+    groups = X.reshape(2, 2, -1)
+    plain = (groups - groups.mean(2, keepdims=True)) / np.sqrt(groups.var(2, keepdims=True) + 1e-5)
+    expected = (plain * np.float32([[2], [3]]) + np.float32([[1], [-1]])).reshape(X.shape)
+    assert_same(run_stock(moved(model_of(nodes, 18), 21), {"x": X}), [expected], 1e-5)
+
+
+def test_the_ir_version_follows_the_opset():
+    assert moved(model_of("y = Relu(x)", 23, 11), 13).ir_version == 7
+    assert moved(model_of("y = Relu(x)", 9, 4), 21).ir_version == 10
+
+
+def test_weights_of_ir_version_3_stay_constant():
+    model = parse("g (float[2] x, float[2] w = {1, 2}) => (float[2] y) { y = Add(x, w) }", 8, 3)
+    assert [value.name for value in moved(model, 17).graph.input] == ["x"]
+
+
+def test_an_opset_too_new_for_the_runtime_comes_down_unasked():
+    result = opwright.rewrite(model_of("y = Relu(x)", 29), verify=False)
+    assert_same(run_stock(result, {"x": X}), [np.maximum(X, 0)])
+
+
+def test_an_older_version_with_a_kernel_is_chosen():
+    result = opwright.rewrite(model_of("y = GlobalLpPool(x)", 22), verify=False)
+    assert op_types(result) == ["GlobalLpPool"]
+    expected = np.sqrt(np.square(X).sum((2, 3), keepdims=True))
+    assert_same(run_stock(result, {"x": X}), [expected], 1e-6)
+
+
+def test_a_function_moves_with_its_model():
+    text = """g (float[B,4,3,5] x) => (float[B,4,3,5] y) { y = local.f(x) }
+        <domain: "local", opset_import: ["": 11]> f (a) => (b) { b = Softmax(a) }"""
+    model = parse(text, 11, domains=["local"])
+    assert_same(run_stock(moved(model, 18), {"x": X}), run_stock(model, {"x": X}), 1e-6)
+
+
+def test_a_meaning_that_the_older_opset_lacks_is_refused():
+    nodes = """s = Constant<value=float[4]{1,1,2,2}>()
+        y = Resize<coordinate_transformation_mode="half_pixel_symmetric">(x, , s)"""
+    with pytest.raises(IllegalModelError, match=r"opset 18: .* half_pixel_symmetric"):
+        opwright.rewrite(model_of(nodes, 19), opset=18)
