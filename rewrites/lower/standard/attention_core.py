@@ -86,7 +86,9 @@ def attend(
     is_blind = None
     if bias is not None:
         if may_hide_all_keys:
-            is_blind = g.Equal(g.ReduceMax(bias, [-1]), -math.inf)
+            # OpenVINO's ReduceMax never gives -inf, so the hidden keys are marked first.
+            marks = g.cast(g.Equal(bias, -math.inf), dtype)
+            is_blind = g.Greater(g.ReduceMin(marks, [-1]), 0)
             bias = g.Where(is_blind, 0, bias)
         scores = g.Add(scores, bias)
     logits = g.cast(scores, softmax_type or dtype)
