@@ -6,6 +6,7 @@ import pytest
 
 import opwright
 from opwright.models.errors import IllegalModelError
+from opwright.tools.targets import node_tests
 from tests.support import assert_same, op_types, parse, run_stock
 
 X = np.random.default_rng(0).normal(size=(2, 4, 3, 5)).astype(np.float32)
@@ -115,3 +116,20 @@ def test_a_meaning_that_the_older_opset_lacks_is_refused():
         y = Resize<coordinate_transformation_mode="half_pixel_symmetric">(x, , s)"""
     with pytest.raises(IllegalModelError, match=r"opset 18: .* half_pixel_symmetric"):
         opwright.rewrite(model_of(nodes, 19), opset=18)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("opset", [11, 17])
+def test_no_node_test_of_onnx_goes_wrong_on_the_way_down(opset):
+    outcomes = {}
+    for test in node_tests.node_tests("^(?!.*_expanded)"):
+        if node_tests.run_test("cpu", test).status != node_tests.PASS:
+            continue
+        try:
+            proto = opwright.rewrite(test.model, "cpu", opset=opset, verify=False).to_proto()
+        except IllegalModelError:
+            continue
+        onnx.checker.check_model(proto)
+        outcomes[test.name] = node_tests.run_test("cpu", test._replace(model=proto)).status
+    assert len(outcomes) > 800
+    assert [name for name, status in outcomes.items() if status != node_tests.PASS] == []

@@ -1,12 +1,15 @@
 """Models of one node, and comparing their rewrite with onnxruntime's own kernel."""
 
+import importlib.util
 from typing import NamedTuple
 
 import numpy as np
 import onnx
+import pytest
 from onnx import helper, numpy_helper
 
 import opwright
+from opwright.tools.targets.runtimes import RUNTIMES
 from tests.support import assert_same, run_stock
 
 _random = np.random.default_rng(0)
@@ -65,3 +68,9 @@ def assert_lowers(op, inputs, outputs=1, *, tolerance=2e-5, **attributes):
     for opset, is_dynamic in ((13, True), (23, False)):
         model, feeds = single_node(op, inputs, outputs, opset, is_dynamic, **attributes)
         assert_same(run_stock(lowered(model), feeds), run_stock(model, feeds), tolerance)
+
+
+def run_openvino(proto, feeds):
+    if importlib.util.find_spec("openvino") is None:
+        pytest.skip("OpenVINO is not installed")
+    return RUNTIMES["openvino"].load(proto)([feeds[value.name] for value in proto.graph.input])

@@ -3,7 +3,15 @@ import pytest
 
 import opwright
 from opwright.models.errors import IllegalModelError
-from tests.rewrites.lower.single_node import assert_lowers, int32, normal, single_node
+from tests.rewrites.lower.single_node import (
+    assert_lowers,
+    int32,
+    lowered,
+    normal,
+    run_openvino,
+    single_node,
+)
+from tests.support import assert_same, run_stock
 
 GROUPED = "com.microsoft::GroupQueryAttention"
 HEADS = {"num_heads": 4, "kv_num_heads": 2}
@@ -55,6 +63,16 @@ def test_packed_input_with_positions_bias_and_sinks(step):
     positions = (np.arange(len(lengths) * new).reshape(-1, new) * 5 + 2) % 12
     inputs += [positions, normal(1, 4, new, max(lengths)), normal(4)]
     assert_lowers(GROUPED, inputs, 3, do_rotary=1, rotary_interleaved=1, **HEADS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", STEPS)
+def test_on_openvino(step):
+    """With the window, some padding sees no key at all."""
+    model, feeds = single_node(
+        GROUPED, step_inputs(step), 3, do_rotary=1, local_window_size=2, **HEADS
+    )
+    assert_same(run_openvino(lowered(model), feeds), run_stock(model, feeds), 2e-5)
 
 
 def test_float16():

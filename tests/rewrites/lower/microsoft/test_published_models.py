@@ -1,13 +1,12 @@
 """Published models, put through onnxruntime's own optimiser and quantiser."""
 
-import sys
-
 import numpy as np
 import onnx
 import pytest
 import torch
 
 import opwright
+from tests.rewrites.lower.single_node import run_openvino
 from tests.support import assert_same, op_types, run_stock
 
 pytestmark = pytest.mark.slow
@@ -71,13 +70,6 @@ def optimised(model, kind, hidden_size):
     return optimize_model(copy, kind, num_heads=12, hidden_size=hidden_size, opt_level=0).model
 
 
-def run_openvino(path, feeds):
-    sys.modules["openvino_telemetry"] = None
-    openvino = pytest.importorskip("openvino")
-    exact = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
-    return list(openvino.Core().compile_model(path, "CPU", exact)(feeds).to_tuple())
-
-
 def assert_becomes_standard(model, fused_ops, folder):
     assert fused_ops <= set(op_types(model))
     given = {"input_ids": IDS, "attention_mask": MASK, "token_type_ids": np.zeros_like(IDS)}
@@ -94,7 +86,7 @@ def assert_becomes_standard(model, fused_ops, folder):
     result.save(path)
     onnx.checker.check_model(path, full_check=True)
     assert_same(run_stock(path, feeds), expected, 2e-4)
-    assert_same(run_openvino(path, feeds), expected, 2e-4)
+    assert_same(run_openvino(onnx.load(path), feeds), expected, 2e-4)
 
 
 def test_optimised_bert(bert, tmp_path):
