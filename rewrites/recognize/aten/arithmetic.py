@@ -56,6 +56,12 @@ def mul(g: Site, a: Term, b: Term) -> Replacement:
     return write(g, g.And if dtype == dtypes.BOOL else g.Mul, dtype, a, b)
 
 
+@aten("outer", lambda a, b: evaluate(np.outer, result_type(a, b), a, b))
+def outer(g: Site, a: Value, b: Value) -> Replacement:
+    dtype = result_type(a, b)
+    return write(g, g.And if dtype == dtypes.BOOL else g.Mul, dtype, g.Unsqueeze(a, [1]), b)
+
+
 def _divide(a: Given, b: Given, rounding_mode: str | None) -> Array:
     dtype = result_type(a, b)
     if rounding_mode is None:

@@ -11,12 +11,14 @@ from opwright.models.dtypes import Array
 from opwright.ops.graph.builder import Decline, Value
 from opwright.ops.shapes import require
 from opwright.rewrites.recognize.aten.arithmetic import extreme
+from opwright.rewrites.recognize.aten.layout import axis_of
 from opwright.rewrites.recognize.aten.promotion import (
     as_float,
     evaluate,
     scalar_type,
     to_array,
     to_value,
+    working_type,
     write,
 )
 from opwright.rewrites.recognize.aten.table import aten
@@ -58,7 +60,8 @@ RULES = [
     _real("log", np.log),
     _real("reciprocal", np.reciprocal),
     _real("rsqrt", lambda x: 1 / np.sqrt(x), lambda g, x: g.Reciprocal(g.Sqrt(x))),
-    _real("sigmoid", _sigmoid),
+    # onnxruntime's Sigmoid gives 0 for a result below about 1e-8.
+    _real("sigmoid", _sigmoid, lambda g, x: g.Reciprocal(g.Add(g.Exp(g.Neg(x)), 1))),
     _real("silu", lambda x: x * _sigmoid(x), lambda g, x: g.Mul(x, g.Sigmoid(x))),
     _real("sin", np.sin),
     _real("sqrt", np.sqrt),
@@ -113,6 +116,66 @@ def gelu(g: Site, x: Value, approximate: str = "none") -> Replacement:
 
     require(approximate in ("none", "tanh"), "the approximation is unknown")
     return write(g, make, g.dtype(x), x)
+
+
+@aten("relu6", lambda x: evaluate(np.clip, x.dtype, x, 0, 6))
+def relu6(g: Site, x: Value) -> Replacement:
+    return extreme(g, "Min", g.dtype(x), extreme(g, "Max", g.dtype(x), x, 0), 6)
+
+
+@aten("square", lambda x: evaluate(np.square, dtypes.INT64 if x.dtype == bool else x.dtype, x))
+def square(g: Site, x: Value) -> Replacement:
+    x = g.cast(x, dtypes.INT64) if g.dtype(x) == dtypes.BOOL else x
+    return g.Mul(x, x)
+
+
+def _glu(x: Array, dim: int) -> Array:
+    return evaluate(lambda a, b: a * _sigmoid(b), x.dtype, *np.split(x, 2, dim))
+
+
+@aten("glu", _glu)
+def glu(g: Site, x: Value, dim: int = -1) -> Replacement:
+    axis = axis_of(g, x, dim)
+    half = g.Div(g.size(x, axis), 2)
+    halves = g.split(x, g.Concat(half, half, axis=0), axis, 2)
+    return write(g, lambda a, b: g.Mul(a, g.Sigmoid(b)), g.dtype(x), *halves)
+
+
+def _softplus(x: Array, beta: float, threshold: float) -> Array:
+    return evaluate(
+        lambda v: np.where(v * beta > threshold, v, np.logaddexp(v * beta, 0) / beta), x.dtype, x
+    )
+
+
+@aten("softplus", _softplus)
+def softplus(g: Site, x: Value, beta: float = 1, threshold: float = 20) -> Replacement:
+    def make(v: Value) -> Value:
+        scaled = g.Mul(v, beta)
+        return g.Where(g.Greater(scaled, threshold), v, g.Div(g.Softplus(scaled), beta))
+
+    return write(g, make, g.dtype(x), x)
+
+
+def _elu(x: Array, alpha: float, scale: float, input_scale: float) -> Array:
+    return evaluate(
+        lambda v: scale * np.where(v > 0, v, alpha * np.expm1(v * input_scale)), x.dtype, x
+    )
+
+
+@aten("elu", _elu)
+def elu(
+    g: Site, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1
+) -> Replacement:
+    def make(v: Value) -> Value:
+        below = g.Mul(g.Sub(g.Exp(g.Mul(v, input_scale)), 1), alpha)
+        return g.Mul(g.Where(g.Greater(v, 0), v, below), scale)
+
+    return write(g, make, g.dtype(x), x)
+
+
+@aten("isinf", lambda x: np.isinf(to_array(x, dtypes.FLOAT64)))
+def isinf(g: Site, x: Value) -> Replacement:
+    return g.IsInf(g.cast(x, working_type(as_float(g.dtype(x)))))
 
 
 @aten("logical_not", np.logical_not, "__not_")

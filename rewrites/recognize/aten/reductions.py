@@ -238,6 +238,26 @@ def cumsum(g: Site, x: Value, dim: int, dtype: int | None = None) -> Replacement
     return x if g.shape(x) == () else write(g, lambda wide: g.CumSum(wide, dim), result, x)
 
 
+def _vector_norm(x: Array, order: float, dims: Any, keepdim: bool, code: int | None) -> Array:
+    options: Any = {"axis": _axes(x, dims), "keepdims": keepdim, "ord": order}
+    return evaluate(lambda v: np.linalg.vector_norm(v, **options), scalar_type(code, x.dtype), x)
+
+
+@aten("linalg_vector_norm", _vector_norm)
+def vector_norm(
+    g: Site,
+    x: Value,
+    order: float = 2,
+    dim: list[int] | None = None,
+    keepdim: bool = False,
+    dtype: int | None = None,
+) -> Replacement:
+    if order not in (1, 2) or g.shape(x) == ():
+        raise Decline("only the norms of order 1 and 2 along axes are known")
+    result = scalar_type(dtype, g.dtype(x))
+    return write(g, lambda v: reduce(g, f"ReduceL{order:.0f}", v, dim, keepdim), result, x)
+
+
 RULES = [
     _totalling("sum", np.sum, "ReduceSum"),
     _totalling("mean", np.mean, "ReduceMean"),

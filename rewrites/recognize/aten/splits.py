@@ -35,15 +35,15 @@ def _expect(g: Site, found: Value, count: int, value: Value) -> Value:
     return g.require(g.Equal(found, count), value, f"the model expects {count} pieces")
 
 
-def _tensor_split(x: Array, given: Array, dim: int) -> list[Array]:
-    return np.array_split(x, given.tolist(), dim)
+def _tensor_split(x: Array, where: Array, dim: int) -> list[Array]:
+    return np.array_split(x, where.tolist(), dim)
 
 
 @aten("tensor_split", _tensor_split)
 def tensor_split(
-    g: Site, x: Value, given: Value, dim: int = 0, *, count: int | None = None
+    g: Site, x: Value, where: Value, dim: int = 0, *, count: int | None = None
 ) -> Replacement:
-    return _unpacked(g, cuts.tensor_split(g, x, given, axis_of(g, x, dim)), count)
+    return _unpacked(g, cuts.tensor_split(g, x, where, axis_of(g, x, dim)), count)
 
 
 def _directed_split(name: str, least_rank: int, usual_axis: int) -> Rule:
@@ -51,19 +51,19 @@ def _directed_split(name: str, least_rank: int, usual_axis: int) -> Rule:
         require(rank >= least_rank, f"{name} needs a rank of {{}} or more", least_rank)
         return min(usual_axis, rank - 1)
 
-    def reference(x: Array, given: Array) -> list[Array]:
+    def reference(x: Array, where: Array) -> list[Array]:
         axis = axis_for(x.ndim)
-        require(given.ndim or (given > 0 and x.shape[axis] % given == 0), _UNEVEN)
-        return _tensor_split(x, given, axis)
+        require(where.ndim or (where > 0 and x.shape[axis] % where == 0), _UNEVEN)
+        return _tensor_split(x, where, axis)
 
-    def convert(g: Site, x: Value, given: Value, *, count: int | None = None) -> Replacement:
+    def convert(g: Site, x: Value, where: Value, *, count: int | None = None) -> Replacement:
         axis = axis_for(g.rank(x))
-        if g.rank(given):
-            return _unpacked(g, cuts.tensor_split(g, x, given, axis), count)
-        sections = g.cast(given, dtypes.INT64)
+        if g.rank(where):
+            return _unpacked(g, cuts.tensor_split(g, x, where, axis), count)
+        sections = g.cast(where, dtypes.INT64)
         divisor = g.require(g.Greater(sections, 0), sections, _UNEVEN)
         checked = g.require(g.Equal(g.Mod(g.size(x, axis), divisor), 0), sections, _UNEVEN)
-        return _unpacked(g, cuts.tensor_split(g, x, checked, axis, integer_in(given)), count)
+        return _unpacked(g, cuts.tensor_split(g, x, checked, axis, integer_in(where)), count)
 
     return aten(name, reference)(convert)
 
@@ -190,6 +190,26 @@ def cat(g: Site, tensors: Value, dim: int = 0) -> Replacement:
     pieces = _promoted(g, pieces)
     kept = [piece for piece in pieces if g.shape(piece) != (0,)]
     return g.Concat(*kept, axis=axis_of(g, kept[0], dim)) if kept else pieces[0]
+
+
+def _directed_stack(name: str, least_rank: int, usual_axis: int) -> Rule:
+    def reference(tensors: list[Array]) -> Array:
+        raised = [np.array(each, ndmin=least_rank) for each in tensors]
+        return _cat(raised, min(usual_axis, raised[0].ndim - 1))
+
+    def convert(g: Site, tensors: Value) -> Replacement:
+        if not (pieces := named_pieces(tensors)):
+            raise Decline("the number of pieces to join varies")
+        raised = [
+            g.Unsqueeze(each, extra) if (extra := list(range(least_rank - g.rank(each)))) else each
+            for each in _promoted(g, pieces)
+        ]
+        return g.Concat(*raised, axis=min(usual_axis, g.rank(raised[0]) - 1))
+
+    return aten(name, reference)(convert)
+
+
+hstack, vstack = _directed_stack("hstack", 1, 1), _directed_stack("vstack", 2, 0)
 
 
 def _stack(tensors: list[Array], dim: int) -> Array:

@@ -33,6 +33,8 @@ Convert: TypeAlias = Callable[..., Replacement]
 
 _UNPACKED = "_outputs"
 _BOOKKEEPING = ("operator", "overload_name", _UNPACKED)
+# Overloads that share an entry here have their own names for one argument.
+_SYNONYMS = {"split_size": "sizes", "split_sizes": "sizes", "sections": "where", "indices": "where"}
 _NUMBER_TYPES = (ir.DataType.BOOL, ir.DataType.INT64, ir.DataType.DOUBLE)
 
 
@@ -45,7 +47,7 @@ def aten(name: str, reference: Callable[..., Any], *aliases: str) -> Callable[[C
     def make(convert: Convert) -> Rule:
         entry = _Entry(name, reference, convert)
         roots = tuple(f"aten::{each}{tail}" for each in (name, *aliases) for tail in ("", "_"))
-        label = f"aten-{name.strip('_').replace('_', '-')}"
+        label = f"aten-{name.strip('_').replace('_', '-').lower()}"
         summary = f"Recognise PyTorch's {name.strip('_')}."
         return Rule(label, summary, Stage.RECOGNIZE, roots, entry.apply, entry.evaluate)
 
@@ -62,7 +64,7 @@ class _Entry:
         keywords = {key: g.const(value) for key, value in _keywords(node).items()}
         try:
             bound = self._bind(node, node.inputs, keywords, g.known)
-            if "count" in self._signature.parameters and _UNPACKED in node.attributes:
+            if "count" in self._signature.parameters and _is_unpacked(node):
                 bound.arguments["count"] = len(node.outputs)
             result = self._convert(g, *bound.args, **bound.kwargs)
         except ValueError as error:
@@ -76,7 +78,7 @@ class _Entry:
         bound.apply_defaults()
         bound.arguments.pop("count", None)
         result = self._reference(*bound.args, **bound.kwargs)
-        if isinstance(result, list) and _UNPACKED in node.attributes:
+        if isinstance(result, list) and _is_unpacked(node):
             if len(result) != len(node.outputs):
                 raise ValueError(f"it makes {len(result)} pieces, expected {len(node.outputs)}")
             return result
@@ -91,11 +93,16 @@ class _Entry:
         keywords: Mapping[str, Any],
         read: Callable[[Any], Any],
     ) -> inspect.BoundArguments:
+        # The inputs are the arguments that no attribute gives.
+        names = [name for name in self._signature.parameters if name not in keywords]
         try:
-            bound = self._signature.bind(*inputs, **keywords)
+            if keywords and len(inputs) <= len(names):
+                bound = self._signature.bind(**dict(zip(names, inputs, strict=False)), **keywords)
+            else:
+                bound = self._signature.bind(*inputs, **keywords)
         except TypeError as error:
             raise Decline(f"its arguments are not those of aten::{self._name}: {error}") from error
-        sources = dict(zip(self._signature.parameters, node.inputs, strict=False))
+        sources = dict(zip(names, node.inputs, strict=False))
         for key, given in bound.arguments.items():
             parameter = self._signature.parameters[key]
             kinds = _alternatives(parameter.annotation)
@@ -137,6 +144,10 @@ def _is_python_number(value: Value | None) -> bool:
     return tensor is not None and not len(tensor.shape) and tensor.dtype in _NUMBER_TYPES
 
 
+def _is_unpacked(node: ir.Node) -> bool:
+    return _UNPACKED in node.attributes or len(node.outputs) > 1
+
+
 def _is_in_place(node: ir.Node) -> bool:
     name = op_name(node).removeprefix("aten::")
     return name.startswith("__i") if name.startswith("__") else name.endswith("_")
@@ -144,7 +155,9 @@ def _is_in_place(node: ir.Node) -> bool:
 
 def _keywords(node: ir.Node) -> dict[str, Any]:
     return {
-        key: to_array(value) if isinstance(value, ir.TensorProtocol) else np.asarray(value)
+        _SYNONYMS.get(key, key): to_array(value)
+        if isinstance(value, ir.TensorProtocol)
+        else np.asarray(value)
         for key, value in attribute_values(node).items()
         if key not in _BOOKKEEPING
     }

@@ -80,6 +80,7 @@ def collect(
     g: Builder, count: Value, dtype: DType, piece: Callable[[Builder, Value], Value]
 ) -> Value:
     """The sequence of `piece(builder, turn)` for `count` turns of a Loop."""
+    g.require_opset(13)  # where a Loop can carry a sequence
     empty = g.SequenceEmpty(dtype=int(ir.DataType.from_numpy(dtype)))
     turn = ir.val(g.facts.fresh_name("turn"), ir.DataType.INT64, [])
     going = ir.val(g.facts.fresh_name("going"), ir.DataType.BOOL, [])

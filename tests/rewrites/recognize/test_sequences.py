@@ -124,6 +124,18 @@ def test_pieces_are_joined_without_their_sequence(source):
     assert bool(leftovers(result)) == (source == "run-time loop")
 
 
+@pytest.mark.parametrize("name", ["bfloat16", "int8", "uint8"])
+@pytest.mark.parametrize("opset", [11, 18])
+def test_a_sequence_that_stays_runs_in_any_dtype(name, opset):
+    model = parse(
+        f"""g ({name}[2,n] x) => ({name}[?,1] y)
+        {{ s = SplitToSequence<axis = 1>(x)  y = ConcatFromSequence<axis = 0>(s) }}""",
+        opset,
+    )
+    x = np.arange(6).reshape(2, 3).astype(name)
+    assert_same(run_stock(opwright.rewrite(model), {"x": x}), [x.T.reshape(-1, 1)])
+
+
 def test_a_loop_that_may_stop_early_stays():
     body = loop("four", "m = SequenceInsert(l, t)", "Less(i, p)") + "y = SequenceAt(s, last)"
     result = assert_behaves_alike(model_of(body))

@@ -16,7 +16,7 @@ from tests.rewrites.recognize.exporting import (
     sequence_ops,
     tensor,
 )
-from tests.support import parse, run_stock
+from tests.support import assert_same, parse, run_stock
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
@@ -53,6 +53,7 @@ def activations(x, y):
     return (
         *(F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), F.leaky_relu(x, 0.2)),
         *(F.hardtanh(x), F.dropout(y, 0.5, False) + 1, x.softmax(1), x.log_softmax(-1), 2**x),
+        *(F.glu(x), F.softplus(x, 2, 1), F.elu(x, 0.5), F.normalize(x, dim=-1)),
         *(x.softmax(0, dtype=torch.float32), x.mean(), x.mean((0, 2), keepdim=True), x.var(1)),
         *(
             x.std(),
@@ -84,6 +85,15 @@ def layout(x, y):
         *(x[:, torch.tensor([2])], x[x > 0], x[x[..., 0] > 0]),
         x.index_select(2, torch.tensor([3, 0])),
         x.gather(2, (x > 0).long()),
+    )
+
+
+def arrangement(x, y):
+    return (
+        *(x.mT, x.movedim(0, -1), x.flip(0, -1), x.roll(5, 1), x.roll((1, -1), (0, 2)), x.roll(3)),
+        *(x.repeat_interleave(2, 1), y.repeat_interleave(3), F.pad(x, (1, -1, 2, 0), value=2)),
+        *(F.pad(x, (2, 1), "replicate"), torch.hstack([x, x]), torch.vstack([y[0], y])),
+        *(torch.outer(y[0], y[:, 0]), x.square(), F.relu6(x), x.isinf()),
     )
 
 
@@ -123,7 +133,17 @@ def attention(x, y):
     )
 
 
-GENERAL = [arithmetic, comparisons, pointwise, in_place, layout, factories, reductions, products]
+GENERAL = [
+    arithmetic,
+    comparisons,
+    pointwise,
+    in_place,
+    layout,
+    arrangement,
+    factories,
+    reductions,
+    products,
+]
 
 
 def runs_of(dtype, other=None):
@@ -142,6 +162,8 @@ def case(function, dtype, opset, quick):
         case(function, dtype, opset, (dtype, opset) in [(torch.float32, 9), (torch.int32, 17)])
         for function in (*GENERAL, activations, attention)
         for dtype in FLOATS + INTEGERS * (function in GENERAL)
+        # onnxruntime has no Erf for float64.
+        if dtype != torch.float64 or function not in (pointwise, activations)
         for opset in ((9, 11, 13, 17, 20) if dtype == torch.float32 else (12, 17))
     ],
 )
@@ -169,10 +191,40 @@ def test_type_promotion(first, second):
     assert_like_eager(function, runs_of(first, second))
 
 
+@pytest.mark.parametrize("mode", ["ONNX_ATEN_FALLBACK", "ONNX_FALLTHROUGH"])
+def test_operators_that_an_old_opset_lacks(mode):
+    def function(x, y):
+        attended = F.scaled_dot_product_attention(x, x, x)
+        return F.rms_norm(attended, (4,)).mT + 1, x.tril().unflatten(2, (2, 2)).sum(1)
+
+    assert_like_eager(function, runs_of(torch.float32), mode=mode, opset=11)
+
+
+def test_transformer_encoder_layer():
+    model = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, activation="gelu")).eval()
+    assert_like_eager(model, [(tensor(2, 3, 8),), (tensor(3, 5, 8),)])
+
+
+def test_attributes_may_stand_between_inputs():
+    model = parse(
+        """g (float[2,4] x, float[4] w, float[4] b) => (float[2,4] y)
+        { y = ATen<operator = "layer_norm", normalized_shape = [4], eps = 0.5>(x, w, b) }""",
+        opset=9,
+    )
+    x, w, b = tensor(2, 4), tensor(4), tensor(4) + 1
+    actual = run_stock(opwright.rewrite(model), {"x": x.numpy(), "w": w.numpy(), "b": b.numpy()})
+    assert_same(actual, [F.layer_norm(x, (4,), w, b, 0.5).numpy()], 1e-6)
+
+
 def test_extremes_give_nan_as_pytorch_does():
     x = tensor(3, 40)
     x[1, 17] = math.nan
     assert_like_eager(lambda x: (*x.max(1), *x.min(0), x.max(), x.clamp(0, 1)), [(x,)])
+
+
+def test_a_small_sigmoid_keeps_its_digits():
+    x = torch.linspace(-60, -10, 9)
+    assert_like_eager(lambda x: x.sigmoid().log(), [(x,)])
 
 
 def test_integers_keep_all_their_digits():

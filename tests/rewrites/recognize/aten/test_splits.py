@@ -12,7 +12,7 @@ from tests.rewrites.recognize.exporting import (
     sequence_ops,
     tensor,
 )
-from tests.support import op_types, run_stock
+from tests.support import assert_same, op_types, parse, run_stock
 
 MODES = ["ONNX_ATEN", "ONNX_ATEN_FALLBACK", "ONNX_FALLTHROUGH"]
 DTYPES = [torch.float32, torch.bfloat16, torch.int8, torch.uint8, torch.bool, torch.float16]
@@ -80,6 +80,24 @@ def test_split_and_unbind_at_opset_9():
         return *x.split(3, 2), *x.split([1, 3], 2), *x.unbind(2)
 
     assert assert_like_eager(function, runs_of(torch.float32), opset=9).report.opset == 9
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        'operator = "split", split_size = 3',
+        'operator = "split_with_sizes", split_sizes = [3, 2]',
+        'operator = "chunk", chunks = 2',
+        'operator = "tensor_split", sections = 2',
+        'operator = "tensor_split", indices = [3]',
+    ],
+)
+def test_older_files_pass_arguments_as_attributes(attributes):
+    signature = "g (float[2,5] x) => (float[2,3] a, float[2,2] b)"
+    result = opwright.rewrite(parse(f"{signature} {{ a, b = ATen<{attributes}, dim = 1>(x) }}", 9))
+    x = tensor(2, 5).numpy()
+    assert_same(run_stock(result, {"x": x}), [x[:, :3], x[:, 3:]])
+    assert result.report.verification.status == "verified"
 
 
 def ends(x, cuts):
@@ -154,6 +172,21 @@ def test_lists_built_in_a_loop(mode, dtype):
     assert not sequence_ops(assert_like_eager(multiples, runs, **options))
     assert not sequence_ops(assert_like_eager(copied_parts, runs[:1], **options))
     assert "Loop" in sequence_ops(assert_like_eager(copied_parts, runs, **options))
+
+
+def either_list(x):
+    if x.size(0) > 2:
+        parts, scale = [x, x + 1], x.sum()
+    else:
+        parts, scale = [x * 2], x.mean()
+        parts.append(x)
+    return parts[0] - parts[1], torch.cat(parts) * scale
+
+
+@pytest.mark.parametrize("mode", ["ONNX", "ONNX_ATEN"])
+def test_a_list_that_is_as_long_in_both_branches_is_named(mode):
+    result = assert_like_eager(either_list, runs_of(torch.float32), mode=mode, script=True)
+    assert sequence_ops(result) == ["If"]
 
 
 @pytest.mark.parametrize("mode", ["ONNX", "ONNX_ATEN"])

@@ -1,0 +1,50 @@
+"""Lists that come out of an If."""
+
+import itertools
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from opwright.models.graphs import subgraphs
+from opwright.ops.graph.builder import Builder, Decline, Value
+from opwright.ops.graph.facts import is_sequence
+from opwright.rewrites import editing
+from opwright.rewrites.recognize.sequences.lists import named_pieces
+from opwright.rewrites.rule import Replacement, Site, Stage, rule
+
+
+@rule(Stage.RECOGNIZE, "If")
+def sequence_branch(g: Site, node: ir.Node) -> Replacement:
+    """Give an If an output for each piece of a list that is as long in both of its branches."""
+    columns = zip(*(body.outputs for body in subgraphs(node)), strict=True)
+    counts = [_shared_count(results) for results in columns]
+    if not any(counts):
+        if any(map(is_sequence, node.outputs)):
+            raise Decline("the number of pieces varies with the branch that is taken")
+        return None
+    branches = {
+        name: _spread(g, node.attributes[name].as_graph(), counts)
+        for name in ("then_branch", "else_branch")
+    }
+    total = sum(count or 1 for count in counts)
+    results = iter(g.multi("If", total, node.inputs[0], **branches))
+    return [
+        g.SequenceConstruct(*itertools.islice(results, count)) if count else next(results)
+        for count in counts
+    ]
+
+
+def _shared_count(results: Sequence[Value]) -> int:
+    """0 for a tensor, and for a list that cannot be spread."""
+    counts = {len(named_pieces(result) or ()) for result in results}
+    return counts.pop() if len(counts) == 1 else 0
+
+
+def _spread(g: Builder, branch: ir.Graph, counts: Sequence[int]) -> ir.Graph:
+    body, outputs = Builder(g.facts, "branch"), []
+    for result, count in zip(body.inline(branch, []), counts, strict=True):
+        pieces = (named_pieces(result) or ()) if count else [result]
+        outputs += [body.Identity(piece) for piece in pieces]
+    graph = ir.Graph([], outputs, nodes=body.nodes, name=branch.name)
+    editing.remove_unread(body.nodes)
+    return graph
