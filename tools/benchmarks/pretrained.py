@@ -1,0 +1,162 @@
+"""Pretrained models from Hugging Face, exported once and kept in the user's cache folder."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+
+from opwright.models import files
+from opwright.models.dtypes import Array
+from opwright.tools.benchmarks.masks import padded_lengths
+
+EXPORTERS = ("dynamo", "torchscript")
+_TOKENS = {0: "batch", 1: "tokens"}
+_GPT2_LAYERS, _GPT2_HEADS, _GPT2_HEAD_SIZE = 6, 12, 64
+
+
+def text_inputs(batch: int, length: int, padded: bool = True) -> dict[str, Array]:
+    lengths = padded_lengths(batch, length) if padded else np.full(batch, length)
+    live = (np.arange(length) < lengths[:, None]).astype(np.int64)
+    tokens = np.random.default_rng(0).integers(1000, 20000, (batch, length))
+    return {"input_ids": tokens * live, "attention_mask": live}
+
+
+def _noise(*shape: int) -> Array:
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def _decoding_inputs(batch: int, length: int) -> dict[str, Array]:
+    inputs = text_inputs(batch, length + 2, padded=False)
+    past = _noise(2 * _GPT2_LAYERS, batch, _GPT2_HEADS, length, _GPT2_HEAD_SIZE)
+    return inputs | {"input_ids": inputs["input_ids"][:, -2:].copy(), "past": past}
+
+
+def _hidden_states(model: Any, **inputs: Any) -> Any:
+    return model(**inputs, **{"use_cache": False} if hasattr(model.config, "use_cache") else {})[0]
+
+
+def _mean_pooled(model: Any, input_ids: Any, attention_mask: Any) -> Any:
+    weights = attention_mask.unsqueeze(-1).float()
+    states = model(input_ids=input_ids, attention_mask=attention_mask)[0]
+    return (states * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
+
+
+def _decode(model: Any, input_ids: Any, attention_mask: Any, past: Any) -> Any:
+    import transformers
+
+    cache = transformers.DynamicCache()
+    for layer in range(_GPT2_LAYERS):
+        cache.update(past[2 * layer], past[2 * layer + 1], layer)
+    states = model(input_ids=input_ids, attention_mask=attention_mask, past_key_values=cache)[0]
+    return states, *(part for layer in cache.layers for part in (layer.keys, layer.values))
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    repository: str
+    attention_layers: int
+    inputs: Callable[[int, int], dict[str, Array]] = text_inputs
+    """For a batch size and a length."""
+    axes: Mapping[str, Mapping[int, str]] | None = None
+    call: Callable[..., Any] = _hidden_states
+    auto_class: str = "AutoModel"
+
+    def module(self, attention: str | None = None) -> Any:
+        """A torch module that takes the inputs in order."""
+        import torch
+        import transformers
+
+        loader = getattr(transformers, self.auto_class)
+        names, call = list(self.inputs(1, 8)), self.call
+
+        class Wrapper(torch.nn.Module):  # type: ignore[misc]
+            def forward(self, *inputs: Any) -> Any:
+                return call(self.model, **dict(zip(names, inputs, strict=True)))
+
+        wrapper = Wrapper()
+        wrapper.model = loader.from_pretrained(self.repository, attn_implementation=attention)
+        return wrapper.eval()
+
+
+MODELS = {
+    "minilm": Pretrained("sentence-transformers/all-MiniLM-L6-v2", 6),
+    "minilm-pooled": Pretrained("sentence-transformers/all-MiniLM-L6-v2", 6, call=_mean_pooled),
+    "cross-encoder": Pretrained(
+        "cross-encoder/ms-marco-MiniLM-L6-v2", 6, auto_class="AutoModelForSequenceClassification"
+    ),
+    "distilbert": Pretrained("distilbert/distilbert-base-uncased", 6),
+    "distilbert-sst2": Pretrained(
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        6,
+        auto_class="AutoModelForSequenceClassification",
+    ),
+    "distilgpt2": Pretrained("distilbert/distilgpt2", 6),
+    "distilgpt2-cache": Pretrained(
+        "distilbert/distilgpt2",
+        6,
+        _decoding_inputs,
+        {"attention_mask": {0: "batch", 1: "total"}, "past": {1: "batch", 3: "past_tokens"}},
+        _decode,
+    ),
+    "t5": Pretrained(
+        "google-t5/t5-small",
+        18,
+        lambda batch, length: (
+            text_inputs(batch, length)
+            | {"decoder_input_ids": text_inputs(batch, length // 2 + 1, False)["input_ids"]}
+        ),
+        {"decoder_input_ids": {0: "batch", 1: "decoded"}},
+    ),
+    "whisper": Pretrained(
+        "openai/whisper-tiny",
+        12,
+        lambda batch, length: {
+            "input_features": _noise(batch, 80, 3000),
+            "decoder_input_ids": text_inputs(batch, length, padded=False)["input_ids"],
+        },
+        {"input_features": {0: "batch"}},
+    ),
+    "vit": Pretrained(
+        "google/vit-base-patch16-224",
+        12,
+        lambda batch, length: {"pixel_values": _noise(batch, 3, 224, 224)},
+        {"pixel_values": {0: "batch"}},
+    ),
+}
+
+
+def exported(name: str, exporter: str = "dynamo", attention: str | None = None) -> Path:
+    """The model as one of torch's exporters writes it. `attention` may be "eager" or "sdpa"."""
+    folder = Path(os.environ.get("OPWRIGHT_MODELS_DIR") or platformdirs.user_cache_dir("opwright"))
+    path = folder / f"{'-'.join(filter(None, (name, exporter, attention)))}.onnx"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with files.replacing(path) as scratch:
+            _export(MODELS[name], exporter, attention, scratch)
+    return path
+
+
+def _export(model: Pretrained, exporter: str, attention: str | None, path: Path) -> None:
+    import torch
+
+    example = model.inputs(2, 16)
+    axes = {name: (model.axes or {}).get(name, _TOKENS) for name in example}
+    options: dict[str, Any] = {"dynamo": False, "dynamic_axes": axes, "opset_version": 17}
+    if exporter == "dynamo":
+        options = {"dynamic_shapes": (tuple(axes.values()),), "external_data": False}
+    arguments = tuple(map(torch.from_numpy, example.values()))
+    with torch.no_grad():
+        torch.onnx.export(
+            model.module(attention), arguments, path, input_names=list(example), **options
+        )
+
+
+def published(file: str) -> Path:
+    """One of the ONNX files of Xenova/all-MiniLM-L6-v2."""
+    import huggingface_hub
+
+    return Path(huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"))
