@@ -81,5 +81,5 @@ def _close(actual: Array, expected: Array, tolerance: float) -> Array:
 def typical_magnitude(values: Array) -> float:
     """The median distinct magnitude, which a mask's huge fill value cannot inflate."""
     sample = values.reshape(-1)[:: values.size // _SCALE_SAMPLE_SIZE | 1]
-    magnitudes = np.unique(np.abs(sample[np.isfinite(sample)]))
+    magnitudes = np.unique(np.abs(sample[np.isfinite(sample) & (sample != 0)]))
     return float(magnitudes[(magnitudes.size - 1) // 2]) if magnitudes.size else 0.0

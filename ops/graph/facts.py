@@ -110,7 +110,9 @@ class Facts:
                 self._names.add(node.name)
                 self._names.update(value.name for value in node.outputs)
         self._context = Context(model.opset_imports, policy="override")
-        self._axes = {str(dim) for value in model.graph.inputs for dim in value.shape or ()}
+        self._axes = {str(dim) for value in model.graph.inputs for dim in value.shape or ()} - {
+            "None"
+        }
         self._context.reserve_symbol_names(self._axes)
         for value in model.graph.inputs:
             self._remember(value)
@@ -204,7 +206,8 @@ class Facts:
             inferred_type, inferred_shape = value.type, value.shape
             value.type, value.shape, value.const_value = declared
             value.metadata_props.pop(inference.SYM_DATA_KEY, None)
-            if _differ_in_rank(value.shape, inferred_shape) and is_tensor(value):
+            is_stale = not value.is_graph_output() and self._is_stale(value, inferred_shape)
+            if is_tensor(value) and (is_stale or _differ_in_rank(value.shape, inferred_shape)):
                 value.shape = self._presentable(inferred_shape)
             if value.type is None and value.is_graph_output():
                 value.type = inferred_type
@@ -212,6 +215,13 @@ class Facts:
                 value.type is None and producer and catalog.find(producer.domain, producer.op_type)
             ):
                 value.type, value.shape = inferred_type, self._presentable(inferred_shape)
+
+    def _is_stale(self, value: ir.Value, inferred: ir.Shape | None) -> bool:
+        """A fixed size on an axis that varies, which onnxruntime would fold into a Shape node."""
+        return any(
+            isinstance(declared, int) and not isinstance(dim, int) and str(dim) in self._axes
+            for declared, dim in zip(value.shape or (), inferred or (), strict=False)
+        )
 
     def _presentable(self, shape: ir.Shape | None) -> ir.Shape | None:
         """Without the names that inference made up."""

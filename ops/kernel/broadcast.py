@@ -70,6 +70,17 @@ def source_index(expansion: Expansion, index: int) -> int:
 
 
 @jit
+def source_indices(target: Array, expansion: Expansion, start: int) -> None:
+    """`source_index` for consecutive indices, dividing only where the innermost run ends."""
+    position, source = start % expansion.sizes[0], source_index(expansion, start)
+    for done in range(target.size):
+        if position == expansion.sizes[0]:
+            position, source = 0, source_index(expansion, start + done)
+        target[done] = source
+        position, source = position + 1, source + expansion.strides[0]
+
+
+@jit
 def expand(target: Array, source: Array, expansion: Expansion, start: int) -> None:
     """Fill `target` with the elements of the expanded `source` from flat index `start` on."""
     columns, rows = expansion.sizes[0], expansion.sizes[1]

@@ -30,6 +30,11 @@ def jit(function: Function) -> Function:
     return cast(Function, extending.register_jitable(**OPTIONS)(function))
 
 
+def jit_inline(function: Function) -> Function:
+    """`jit` for a step of an inner loop, so that vectors stay in registers and constants fold."""
+    return cast(Function, extending.register_jitable(forceinline=True, **OPTIONS)(function))
+
+
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
     """Numba's `intrinsic`: `definition(typing, *types)` returns a signature and an emitter."""
     return cast(Callable[..., Any], extending.intrinsic(prefer_literal=True)(definition))

@@ -47,7 +47,7 @@ def _vector_of(array: Any, lanes: Any) -> Vector:
     return Vector(element, lanes.literal_value)
 
 
-def _suffix(vector_type: Any) -> str:
+def type_suffix(vector_type: Any) -> str:
     return f"v{vector_type.count}{vector_type.element.intrinsic_name}"
 
 
@@ -65,7 +65,9 @@ def emit_as_vector(context: Any, builder: Any, value: Any, kind: Any, vector: Ve
 
 def emit_lanewise(builder: Any, name: str, *vectors: Any) -> Any:
     """Call the LLVM intrinsic `name` on vectors of one type."""
-    return emit_c_call(builder, f"llvm.{name}.{_suffix(vectors[0].type)}", vectors[0].type, vectors)
+    return emit_c_call(
+        builder, f"llvm.{name}.{type_suffix(vectors[0].type)}", vectors[0].type, vectors
+    )
 
 
 class Memory:
@@ -92,7 +94,7 @@ class Memory:
             stored = builder.load(self._pointer, align=1)
         else:
             arguments = [self._pointer, _INT32(1), self._active, self._type(None)]
-            name = f"llvm.masked.load.{_suffix(self._type)}.p0"
+            name = f"llvm.masked.load.{type_suffix(self._type)}.p0"
             stored = emit_c_call(builder, name, self._type, arguments)
         floats = self._like(ir.FloatType())
         if self._element == types.boolean:
@@ -113,7 +115,7 @@ class Memory:
         elif _half_kind(self._element) == "bfloat16":
             vector = self._round_to_bfloat16(vector)
         if self._active is not None:
-            name = f"llvm.masked.store.{_suffix(self._type)}.p0"
+            name = f"llvm.masked.store.{type_suffix(self._type)}.p0"
             arguments = [vector, self._pointer, _INT32(1), self._active]
             emit_c_call(builder, name, ir.VoidType(), arguments)
         elif bypass_cache:
@@ -253,9 +255,59 @@ def all_lanes(typing: Any, mask: Any) -> Any:
     return types.boolean(mask), _reduction_emitter("and")
 
 
+@intrinsic
+def first_true(typing: Any, mask: Any) -> Any:
+    """The index of the first true lane, of which there must be one."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.cttz(_emit_bits(builder, values[0]), _BIT(1))
+
+    return types.int64(mask), emit
+
+
+@intrinsic
+def last_true(typing: Any, mask: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.sub(WORD(63), builder.ctlz(_emit_bits(builder, values[0]), _BIT(1)))
+
+    return types.int64(mask), emit
+
+
+def _emit_bits(builder: Any, mask: Any) -> Any:
+    return builder.zext(builder.bitcast(mask, ir.IntType(mask.type.count)), WORD)
+
+
+@intrinsic
+def mask_from_bits(typing: Any, bits: Any, lanes: Any) -> Any:
+    """Lane i is bit i."""
+    count = lanes.literal_value
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        words = ir.VectorType(_INT32, count)
+        if "+avx512bw" in _FEATURES:  # where a mask is such bits
+            return builder.bitcast(
+                builder.trunc(values[0], ir.IntType(count)), ir.VectorType(_BIT, count)
+            )
+        powers = words([_INT32(1 << lane) for lane in range(count)])
+        chosen = builder.and_(emit_splat(builder, values[0], count), powers)
+        return builder.icmp_unsigned("==", chosen, powers)
+
+    return Vector(types.boolean, count)(types.uint32, lanes), emit
+
+
+@intrinsic
+def first_everywhere(typing: Any, vector: Any) -> Any:
+    """The first lane's value in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return emit_splat(builder, builder.extract_element(values[0], _INT32(0)), vector.lanes)
+
+    return vector(vector), emit
+
+
 def _reduction_emitter(name: str) -> Callable[..., Any]:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        function = f"llvm.vector.reduce.{name}.{_suffix(values[0].type)}"
+        function = f"llvm.vector.reduce.{name}.{type_suffix(values[0].type)}"
         return emit_c_call(builder, function, _BIT, values)
 
     return emit

@@ -1,0 +1,72 @@
+"""The MaskedAttention kernel: it chooses a method and shares out the work."""
+
+from typing import Any
+
+import numpy as np
+
+from opwright.ops.kernel import Context, Tensor, jit, output, parallel_for
+from opwright.ops.kernel.memory import fill as fill_with
+from opwright.ops.kernel.simd_math import ZERO
+from opwright.ops.kernel.tiles import WIDTH
+from opwright.ops.masked_attention.cpu_problem import Problem, operand_view, scores_shape, view_of
+from opwright.ops.masked_attention.cpu_rows import attend_by_rows
+from opwright.ops.masked_attention.cpu_survey import take_survey
+from opwright.ops.masked_attention.cpu_tiles import attend_by_tiles
+from opwright.ops.masked_softmax.cpu_masking import masking_of, or_empty
+
+# With fewer queries, a tile's lanes are mostly idle.
+_FEWEST_QUERIES_FOR_TILES = WIDTH // 4
+_MULTIPLICATIONS_PER_TASK = 1 << 15
+_TASKS_WANTED = 24
+# Each share of a head packs its keys and values anew, so it needs this many queries to pay.
+_QUERIES_PER_SHARE = 512
+
+
+@jit
+def masked_attention(
+    ctx: Context,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: Any,
+    fill: Any,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    heads: int,
+    kv_heads: int,
+    merge_heads: int,
+    invert: int,
+    fills: str,
+    zeroes: str,
+) -> None:
+    masking = masking_of(scale, fill, invert, fills, zeroes)
+    flags, offsets = or_empty(ctx, mask, np.bool_), or_empty(ctx, bias, np.float32)
+    queries = operand_view(query, heads)
+    keys, values = operand_view(key, kv_heads), operand_view(value, kv_heads)
+    shape = scores_shape(ctx, queries, keys, values, flags.shape, offsets.shape)
+    batches, head_count, rows = shape[0], shape[1], shape[2]
+    shape[3] = values.columns
+    if merge_heads:
+        shape[1], shape[2] = rows, head_count * values.columns
+        shape = shape[:3]
+    out = output(ctx, 0, shape, query.data.dtype)
+    if out.size == 0 or values.rows == 0:
+        fill_with(out, 0, ZERO, out.size)
+        return
+    result = view_of(Tensor(out, shape), head_count if merge_heads else 0)
+    problem = Problem(
+        queries, keys, values, view_of(flags, 0), view_of(offsets, 0), result, masking
+    )
+
+    planes = batches * head_count
+    if rows < _FEWEST_QUERIES_FOR_TILES:
+        cost = rows * (values.rows + 16) * (keys.columns + values.columns)
+        planes_per_task = _MULTIPLICATIONS_PER_TASK // cost + 1
+        tasks = (planes + planes_per_task - 1) // planes_per_task
+        parallel_for(ctx, attend_by_rows, tasks, (planes_per_task, problem))
+    else:
+        survey = take_survey(ctx, problem.mask, problem.bias, masking.invert, values.rows)
+        shares = max(
+            min(_TASKS_WANTED // planes, rows // _QUERIES_PER_SHARE), 2 if planes == 1 else 1
+        )
+        parallel_for(ctx, attend_by_tiles, planes * shares, (shares, problem, survey))
