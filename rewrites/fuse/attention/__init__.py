@@ -1,0 +1,1 @@
+"""Softmax and attention, matched by what they compute rather than by one spelling."""

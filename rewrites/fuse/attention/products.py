@@ -1,0 +1,207 @@
+"""A softmax between two matrix products, as MaskedAttention."""
+
+import onnx_ir as ir
+
+from opwright.models import dtypes
+from opwright.models.graphs import attribute_values, describe, element_type
+from opwright.ops.graph.builder import Decline, Value
+from opwright.ops.masked_attention.definition import MASKED_ATTENTION, SWAP_HEADS_AND_TOKENS
+from opwright.rewrites.fuse.attention.logits import (
+    SOFTMAX_OP,
+    Logits,
+    absorb,
+    is_private,
+    require_private,
+    scaled_source,
+    softmax_of,
+    times,
+    unchanged_source,
+    with_boolean_bias,
+)
+from opwright.rewrites.fuse.attention.operands import (
+    Arranged,
+    as_input,
+    trace,
+    without_repeated_heads,
+)
+from opwright.rewrites.matching import made_by, operands
+from opwright.rewrites.rule import Replacement, Site, Stage, rule
+
+ATTENTION_OP = f"{MASKED_ATTENTION.domain}::{MASKED_ATTENTION.name}"
+
+
+@rule(Stage.FUSE, "MatMul")
+def fuse_masked_attention(g: Site, node: ir.Node) -> Replacement:
+    """Turn a softmax between two matrix products into MaskedAttention."""
+    weights, value = operands(node, 2)
+    if (softmax := _softmax_behind(g, weights)) is None:
+        return None
+    logits = absorb(g, softmax_of(g, softmax), through_casts=True)
+    logits, batch_and_heads = _through_views_by_head(g, logits)
+    require_private(logits.scores, "the scores")
+    if (product := made_by(logits.scores, "MatMul")) is None:
+        maker = logits.scores.producer()
+        raise Decline(f"the scores come from {describe(maker) if maker else 'outside the graph'}")
+    query, key = operands(product, 2)
+    if key.const_value is not None or value.const_value is not None:
+        raise Decline("the keys or values are constants, for which the runtime packs its MatMul")
+    rank, ranks = g.rank(weights), [g.rank(each) for each in (query, key, value)]
+    if not 2 <= min(ranks) <= max(*ranks, rank) <= 4:
+        raise Decline("attention needs ranks from 2 to 4")
+    rank = max(rank, *ranks)
+    logits = with_boolean_bias(g, logits)
+
+    if batch_and_heads is not None:
+        lifted = [_by_head(g, each, batch_and_heads) for each in (query, key, value)]
+        result = attend(g, *_arranged(g, lifted), logits)
+        result = g.Reshape(result, g.Concat([-1], g.size(result, 2), g.size(result, 3), axis=0))
+    elif rank == 4:
+        lifted = [_at_rank(g, each, 4) for each in (query, key, value)]
+        result = attend(g, *_arranged(g, lifted), logits)
+    else:  # the op sees rank 3 as one head
+        lifted = [_at_rank(g, each, 3) for each in (query, key, value)]
+        mask, bias = (_with_head_axis(g, each) for each in (logits.mask, logits.bias))
+        result = attend(g, *_arranged(g, lifted), logits.but(mask=mask, bias=bias), True)
+        result = g.Squeeze(result, [0]) if rank == 2 else result
+    return g.cast(result, g.dtype(value))
+
+
+def _softmax_behind(g: Site, weights: Value) -> ir.Node | None:
+    path = [weights]
+    while (softmax := made_by(path[-1], "Softmax", SOFTMAX_OP)) is None:
+        source, cast = unchanged_source(g, path[-1]), made_by(path[-1], "Cast", "CastLike")
+        if source is None and cast and element_type(path[-1]) in MASKED_ATTENTION.types["T"]:
+            source = cast.inputs[0]
+        if source is None:
+            return None
+        path.append(source)
+    for value in path:
+        require_private(value, "the weights")
+    return softmax
+
+
+def _through_views_by_head(g: Site, logits: Logits) -> tuple[Logits, Value | None]:
+    """Scores of [batch * heads, ...] that are masked as [batch, heads, ...] and then folded again.
+
+    The second result holds those two sizes.
+    """
+    outer = made_by(logits.scores, "Reshape")
+    if outer is None or logits.mask or logits.bias or not is_private(logits.scores):
+        return logits, None
+    inside = absorb(g, logits.but(scores=outer.inputs[0]), through_casts=True)
+    inner = made_by(inside.scores, "Reshape")
+    if inner is None or not is_private(inside.scores):
+        return logits, None
+    flat, sizes = operands(inner, 2)
+    shape, unfolded = g.shape(flat) or (None,), g.shape(inside.scores) or ()
+    if len(shape) != 3 or None in shape[1:] or unfolded[2:] != shape[1:]:
+        return logits, None
+    if g.shape(logits.scores) != shape or g.shape(operands(outer, 1)[0]) != unfolded:
+        return logits, None
+    return absorb(g, inside.but(scores=flat), True), g.Slice(sizes, [0], [2], [0])
+
+
+def _by_head(g: Site, tensor: Value, batch_and_heads: Value) -> Value:
+    if g.rank(tensor) != 3 or g.dim(tensor, 0) == 1:
+        raise Decline("an operand is shared by the folded heads")
+    return g.Reshape(tensor, g.Concat(batch_and_heads, g.size(tensor, 1), g.size(tensor, 2), axis=0))
+
+
+def _at_rank(g: Site, tensor: Value, rank: int) -> Value:
+    missing = rank - g.rank(tensor)
+    return g.Unsqueeze(tensor, list(range(missing))) if missing else tensor
+
+
+def _with_head_axis(g: Site, tensor: Value | None) -> Value | None:
+    return g.Unsqueeze(tensor, [1]) if tensor is not None and g.rank(tensor) == 3 else tensor
+
+
+def _arranged(g: Site, tensors: list[Value]) -> tuple[Arranged, Arranged, Arranged]:
+    if len({g.dtype(each) for each in tensors}) > 1:
+        tensors = [g.cast(each, dtypes.FLOAT32) for each in tensors]
+    query = trace(g, tensors[0])
+    key, value = trace(g, tensors[1], is_transposed=True), trace(g, tensors[2], takes_scale=False)
+    heads = query.dims(g)[1]
+    return query, without_repeated_heads(g, key, heads), without_repeated_heads(g, value, heads)
+
+
+def attend(
+    g: Site, query: Arranged, key: Arranged, value: Arranged, logits: Logits, merge: bool = False
+) -> Value:
+    queries, heads = as_input(g, query)
+    keys, key_heads = as_input(g, key)
+    values, value_heads = as_input(g, value, key_heads)
+    logits = logits.but(scale=times(g, logits.scale, times(g, query.scale, key.scale)))
+    result: Value = g.call(
+        MASKED_ATTENTION,
+        queries,
+        keys,
+        values,
+        *logits.inputs(),
+        heads=heads or 1,
+        kv_heads=key_heads or value_heads or 1,
+        merge_heads=int(merge),
+        **logits.attributes(),
+    )
+    return result
+
+
+def _attention_behind(g: Site, value: Value, through_reshape: bool = False) -> ir.Node | None:
+    while is_private(value) and not made_by(value, ATTENTION_OP):
+        reshape = made_by(value, "Reshape") if through_reshape else None
+        if (source := unchanged_source(g, value) or (reshape and reshape.inputs[0])) is None:
+            return None
+        value = source
+    return value.producer() if is_private(value) else None
+
+
+@rule(Stage.FUSE, "Transpose")
+def fuse_merging_heads(g: Site, node: ir.Node) -> Replacement:
+    """Let MaskedAttention write its heads side by side, instead of transposing them after."""
+    (by_head,) = operands(node, 1)
+    attention = _attention_behind(g, by_head)
+    if attention is None or list(node.attributes.get_ints("perm", ())) != SWAP_HEADS_AND_TOKENS:
+        return None
+    sizes = [g.dim(by_head, 1), g.dim(by_head, 3)]
+    if not all(isinstance(size, int) and size for size in sizes):
+        raise Decline("the number of heads or their size is not fixed")
+    attributes = attribute_values(attention) | {"merge_heads": 1}
+    return g.Reshape(g.call(MASKED_ATTENTION, *attention.inputs, **attributes), [0, 0, *sizes])
+
+
+@rule(Stage.FUSE, "Reshape")
+def fuse_reshaping_heads(g: Site, node: ir.Node) -> Replacement:
+    """Drop a Reshape that only restores the shape in which MaskedAttention wrote its result."""
+    attention = _attention_behind(g, operands(node, 1)[0], through_reshape=True)
+    shape = g.shape(node.outputs[0])
+    if attention is None or shape is None or None in shape:
+        return None
+    return attention.outputs[0] if g.shape(attention.outputs[0]) == shape else None
+
+
+@rule(Stage.FUSE, "Shape")
+def shape_without_scores(g: Site, node: ir.Node) -> Replacement:
+    """Take the shape of attention scores from the query and the key, so that they can fuse."""
+    (scores,) = operands(node, 1)
+    if not _reaches_softmax(scores):
+        return None
+    while scaled := scaled_source(g, scores):
+        scores = scaled[0]
+    if (product := made_by(scores, "MatMul")) is None:
+        return None
+    query, key = (trace(g, each) for each in operands(product, 2))
+    leading = query.dims(g)[:-2]
+    if len(query.order) < 2 or None in leading or key.dims(g)[:-2] != leading:
+        return None
+    sizes = [g.size(query.source, axis) for axis in query.order[:-1]]
+    sizes.append(g.size(key.source, key.order[-1]))
+    chosen = sizes[node.attributes.get_int("start") : node.attributes.get_int("end")]
+    return g.Concat(*chosen, axis=0) if chosen else None
+
+
+def _reaches_softmax(value: Value, depth: int = 4) -> bool:
+    return depth > 0 and any(
+        use.node.op_type == "Softmax" or _reaches_softmax(use.node.outputs[0], depth - 1)
+        for use in value.uses()
+        if use.node.op_type in ("Softmax", "Add", "Mul", "Div", "Where", "Cast", "MaskedFill")
+    )
