@@ -29,6 +29,7 @@ from opwright.models.interpreter import evaluate_node
 from opwright.ops import catalog
 from opwright.ops.graph.inference import CORRECTIONS, Context
 from opwright.ops.graph.inference import shape_of as shape_of
+from opwright.ops.graph.symbols import Symbols
 from opwright.ops.record import Op
 from opwright.ops.shapes import Shape, Spec
 
@@ -113,6 +114,7 @@ class Facts:
         self._axes = {str(dim) for value in model.graph.inputs for dim in value.shape or ()} - {
             "None"
         }
+        self._symbols = Symbols(self._context)
         self._context.reserve_symbol_names(self._axes)
         for value in model.graph.inputs:
             self._remember(value)
@@ -251,6 +253,7 @@ class Facts:
                 rule(self._context, node)
             if node.domain == "":
                 self._correct(node)
+                self._symbols.refine(node)
                 self._fold(node)
         except Exception:  # a node that defeats inference is left for the runtime to judge
             for value in node.outputs:

@@ -30,7 +30,7 @@ def shape_of(value: ir.Value) -> Shape:
     return tuple(dim if isinstance(dim, int) else dim.value for dim in value.shape)
 
 
-def _argument(node: ir.Node, position: int, name: str, default: Any = ()) -> Any:
+def constant_integers(node: ir.Node, position: int, name: str, default: Any = ()) -> Any:
     """A list of integers given as an input or as an attribute. None if it varies."""
     if name in node.attributes:
         return list(node.attributes[name].value)
@@ -40,12 +40,12 @@ def _argument(node: ir.Node, position: int, name: str, default: Any = ()) -> Any
 
 
 def _slice(node: ir.Node, shape: Shape) -> list[Shape] | None:
-    starts, ends = _argument(node, 1, "starts"), _argument(node, 2, "ends")
+    starts, ends = constant_integers(node, 1, "starts"), constant_integers(node, 2, "ends")
     bounds = starts or ends
-    axes = _argument(node, 3, "axes", bounds and range(len(bounds)))
+    axes = constant_integers(node, 3, "axes", bounds and range(len(bounds)))
     if shape is None or axes is None:
         return [shape and (None,) * len(shape)]
-    steps = _argument(node, 4, "steps", [1] * len(axes))
+    steps = constant_integers(node, 4, "steps", [1] * len(axes))
     dims = list(shape)
     for index, axis in enumerate(axes):
         start, end, step = (each and each[index] for each in (starts, ends, steps))
@@ -65,7 +65,7 @@ def _sliced(dim: Dim, start: int | None, end: int | None, step: int | None) -> D
 
 
 def _split(node: ir.Node, shape: Shape) -> list[Shape] | None:
-    if shape is None or _argument(node, 1, "split") is not None:
+    if shape is None or constant_integers(node, 1, "split") is not None:
         return None
     dims = list(shape)
     dims[node.attributes.get_int("axis", 0)] = None
@@ -73,7 +73,7 @@ def _split(node: ir.Node, shape: Shape) -> list[Shape] | None:
 
 
 def _squeeze(node: ir.Node, shape: Shape) -> list[Shape] | None:
-    axes = _argument(node, 1, "axes")
+    axes = constant_integers(node, 1, "axes")
     is_static = all(isinstance(dim, int) for dim in shape or ())
     return None if axes or (axes == () and is_static) else [None]
 

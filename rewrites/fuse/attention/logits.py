@@ -167,10 +167,16 @@ def _absorb_fill(g: Builder, logits: Logits, fill: Fill) -> Logits | None:
     value = times(g, as_float32_scalar(g, fill.value), logits.scale)
     if logits.mask is None:
         fills = "sum" if logits.bias is None else "scores"
-        return logits.but(scores=fill.x, mask=fill.mask, invert=fill.invert, fill=value, fills=fills)
+        return logits.but(
+            scores=fill.x, mask=fill.mask, invert=fill.invert, fill=value, fills=fills
+        )
     # Two fills with one value are one fill, if no bias was added between them.
     is_adjacent = logits.fills == "scores" or logits.bias is None
-    if is_adjacent and g.constant(value) is not None and g.constant(value) == g.constant(logits.fill):
+    if (
+        is_adjacent
+        and g.constant(value) is not None
+        and g.constant(value) == g.constant(logits.fill)
+    ):
         masks = ((logits.mask, logits.invert), (fill.mask, fill.invert))
         either = g.Or(*(g.Not(mask) if invert else mask for mask, invert in masks))
         return logits.but(scores=fill.x, mask=either, invert=False)

@@ -80,7 +80,9 @@ def without_repeated_heads(g: Builder, found: Arranged, query_heads: object) -> 
     if len(few) != 4 or None in few or not (isinstance(count, int) and isinstance(copies, int)):
         return found
     before, after = few[:axis], few[axis + 1 :]
-    expected = [(*before, *middle, *after) for middle in ((count, 1), (count, copies), (count * copies,))]
+    expected = [
+        (*before, *middle, *after) for middle in ((count, 1), (count, copies), (count * copies,))
+    ]
     if [g.shape(each) for each in (spaced, expand.outputs[0], found.source)] != expected:
         return found
     earlier = trace(g, shared, takes_scale=False)

@@ -28,6 +28,17 @@ from opwright.rewrites.matching import made_by, operands
 from opwright.rewrites.rule import Replacement, Site, Stage, rule
 
 ATTENTION_OP = f"{MASKED_ATTENTION.domain}::{MASKED_ATTENTION.name}"
+_ON_THE_WAY_TO_SOFTMAX = {
+    "Add",
+    "Cast",
+    "Div",
+    "Identity",
+    "MaskedFill",
+    "Mul",
+    "Reshape",
+    "Softmax",
+    "Where",
+}
 
 
 @rule(Stage.FUSE, "MatMul")
@@ -104,7 +115,9 @@ def _through_views_by_head(g: Site, logits: Logits) -> tuple[Logits, Value | Non
 def _by_head(g: Site, tensor: Value, batch_and_heads: Value) -> Value:
     if g.rank(tensor) != 3 or g.dim(tensor, 0) == 1:
         raise Decline("an operand is shared by the folded heads")
-    return g.Reshape(tensor, g.Concat(batch_and_heads, g.size(tensor, 1), g.size(tensor, 2), axis=0))
+    return g.Reshape(
+        tensor, g.Concat(batch_and_heads, g.size(tensor, 1), g.size(tensor, 2), axis=0)
+    )
 
 
 def _at_rank(g: Site, tensor: Value, rank: int) -> Value:
@@ -185,8 +198,8 @@ def shape_without_scores(g: Site, node: ir.Node) -> Replacement:
     (scores,) = operands(node, 1)
     if not _reaches_softmax(scores):
         return None
-    while scaled := scaled_source(g, scores):
-        scores = scaled[0]
+    while source := unchanged_source(g, scores) or (scaled_source(g, scores) or (None,))[0]:
+        scores = source
     if (product := made_by(scores, "MatMul")) is None:
         return None
     query, key = (trace(g, each) for each in operands(product, 2))
@@ -199,9 +212,9 @@ def shape_without_scores(g: Site, node: ir.Node) -> Replacement:
     return g.Concat(*chosen, axis=0) if chosen else None
 
 
-def _reaches_softmax(value: Value, depth: int = 4) -> bool:
+def _reaches_softmax(value: Value, depth: int = 10) -> bool:
     return depth > 0 and any(
         use.node.op_type == "Softmax" or _reaches_softmax(use.node.outputs[0], depth - 1)
         for use in value.uses()
-        if use.node.op_type in ("Softmax", "Add", "Mul", "Div", "Where", "Cast", "MaskedFill")
+        if use.node.op_type in _ON_THE_WAY_TO_SOFTMAX
     )

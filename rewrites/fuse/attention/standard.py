@@ -34,7 +34,9 @@ def fuse_standard_attention(g: Site, node: ir.Node) -> Replacement:
     query, key, value = standard.operands_by_head(g, node)
     if (scale := get("scale")) is None:
         size = g.scalar(g.cast(g.size(query, 3), dtypes.FLOAT32))
-        factor = g.Div(1.0, g.Sqrt(size)) if g.constant(size) is None else g.const(g.known(size) ** -0.5)
+        factor = (
+            g.Div(1.0, g.Sqrt(size)) if g.constant(size) is None else g.const(g.known(size) ** -0.5)
+        )
     else:
         factor = g.const(scale)
     logits = Logits(query, factor, g.const(-math.inf), fills="bias", zeroes="masked_rows")

@@ -1,0 +1,106 @@
+"""Following dynamic sizes through the arithmetic that exporters wrap around them.
+
+Each refinement runs after the library's rule for the op, and adds only what is certain.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+
+from opwright.ops.graph.inference import Context, constant_integers
+
+Size = int | ir.SymbolicDim
+
+
+class Symbols:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        # An axis that was sliced to `[:n]` has size min(n, its own), and here maps to n.
+        self._requested: dict[str | None, Size] = {}
+        self._refinements: dict[str, Callable[[ir.Node], None]] = {
+            "ConstantOfShape": self._constant_of_shape,
+            "Div": self._exact_quotient,
+            "Slice": self._leading_slice,
+            "Where": self._where,
+        } | dict.fromkeys(("Add", "And", "Expand", "Mul", "Or", "Sub"), self._broadcast)
+
+    def refine(self, node: ir.Node) -> None:
+        for value in node.outputs:
+            # A quotient that simplifies to a number comes out of the library as a symbol.
+            if any(
+                isinstance(dim, ir.SymbolicDim) and str(dim).isdecimal()
+                for dim in value.shape or ()
+            ):
+                dims = [int(str(dim)) if str(dim).isdecimal() else dim for dim in value.shape or ()]
+                value.shape = ir.Shape(dims)
+        if refinement := self._refinements.get(node.op_type):
+            refinement(node)
+
+    def _sizes(self, value: ir.Value | None) -> list[Size] | None:
+        """The elements of a short vector, if each is a number or a size that is never negative."""
+        if value is None or value.shape is None or len(value.shape) > 1:
+            return None
+        sizes: list[Size] | None = self._context.get_symbolic_value(value)
+        is_plain = all(isinstance(size, int) or self._is_size(size) for size in sizes or ())
+        return sizes if is_plain else None
+
+    def _is_size(self, symbol: ir.SymbolicDim) -> bool:
+        # The library also makes up names for elements that it cannot follow, of either sign.
+        text = symbol.value or "-"
+        return "-" not in text and not self._context.is_generated_symbol(text)
+
+    def _constant_of_shape(self, node: ir.Node) -> None:
+        (result,), (sizes,) = node.outputs, node.inputs
+        if result.shape is None and sizes is not None and sizes.shape is not None:
+            known = self._context.get_symbolic_value(sizes)
+            if known is not None or sizes.shape.is_static():
+                shape = ir.Shape(known or [None] * sizes.shape.numpy()[0])
+                result.shape = self._context.name_anonymous_dims_in_shape(shape)
+
+    def _exact_quotient(self, node: ir.Node) -> None:
+        """Such as batch * tokens / batch."""
+        dividend, divisor = map(self._sizes, node.inputs)
+        if dividend and divisor and len(dividend) == len(divisor) == 1:
+            if isinstance(dividend[0], ir.SymbolicDim) and isinstance(divisor[0], ir.SymbolicDim):
+                self._context.set_symbolic_value(node.outputs[0], [dividend[0] // divisor[0]])
+
+    def _leading_slice(self, node: ir.Node) -> None:
+        if len(node.inputs) < 4:
+            return
+        data, (result,), ends = node.inputs[0], node.outputs, self._sizes(node.inputs[2])
+        axes, steps = constant_integers(node, 3, "axes"), constant_integers(node, 4, "steps", [1])
+        if data is None or data.shape is None or result.shape is None or not ends or not axes:
+            return
+        length, sliced = data.shape[axes[0]], result.shape[axes[0]]
+        is_leading = constant_integers(node, 1, "starts") == [0] and steps == [1]
+        if is_leading and isinstance(length, int) and length > 1 and not isinstance(sliced, int):
+            self._requested[sliced.value] = ends[0]
+
+    def _broadcast(self, node: ir.Node) -> None:
+        """min(n, length) broadcasts against n only if it is n."""
+        (result,) = node.outputs
+        if not self._requested or result.shape is None:
+            return
+        shapes: list[Any] = [value and value.shape and list(value.shape) for value in node.inputs]
+        if node.op_type == "Expand":
+            shapes[1] = self._sizes(node.inputs[1])
+        dims = list(result.shape)
+        for axis in range(-len(dims), 0):
+            requested = self._requested.get(getattr(dims[axis], "value", ""))
+            if any(shape and len(shape) >= -axis and shape[axis] == requested for shape in shapes):
+                dims[axis] = dims[axis] if requested is None else requested
+        result.shape = ir.Shape(dims)
+
+    def _where(self, node: ir.Node) -> None:
+        """Also the way that torch writes `expand`: Where(Equal(sizes, -1), 1, sizes)."""
+        self._broadcast(node)
+        condition, ones, sizes = node.inputs
+        test = condition.producer() if condition else None
+        if test is None or test.op_type != "Equal" or test.inputs[0] is not sizes:
+            return
+        known, marks, replacements = map(self._sizes, (sizes, test.inputs[1], ones))
+        if known and marks == [-1] * len(known) and replacements == [1] * len(known):
+            self._context.set_symbolic_value(
+                node.outputs[0], [1 if size == -1 else size for size in known]
+            )
