@@ -18,10 +18,11 @@ from opwright.models.errors import IllegalModelError, MismatchError, RunError
 from opwright.models.graphs import all_nodes, describe, nested_graphs, op_name
 from opwright.models.interpreter import Interpreter
 from opwright.models.loading import ModelSource
-from opwright.models.verification import Divergence, Feeds, Openers, Verification
+from opwright.models.verification import Feeds, Openers, Verification
 from opwright.ops import catalog
 from opwright.report import Change, Declined, Report
 from opwright.rewrites import divergence, plan, targets
+from opwright.rewrites.divergence import Side
 from opwright.rewrites.driver import Log
 from opwright.rewrites.lower.types import narrow_types
 from opwright.rewrites.references import find_reference
@@ -42,7 +43,8 @@ class Result:
         saving.save(self.model, path)
 
     def to_proto(self) -> onnx.ModelProto:
-        return ir.serde.serialize_model(self.model)
+        """The model with all of its weights inside it."""
+        return saving.to_proto(self.model)
 
 
 def rewrite(
@@ -137,15 +139,21 @@ def _compare(
     sets = [inputs] if isinstance(inputs, Mapping) else inputs
     given = [model_inputs.conform(feeds, original.graph) for feeds in sets]
 
-    def locate(feeds: Feeds, oracle: str, candidate: str) -> Divergence | None:
-        return divergence.locate(
-            (original, lambda model: _oracles(model)[oracle]()(feeds)),
-            (result, lambda model: {**_oracles(model), **_sessions(model)}[candidate]()(feeds)),
-            tolerance,
-        )
+    def sides(feeds: Feeds, oracle: str, candidate: str) -> tuple[Side, Side]:
+        def run_result(model: ir.Model, further: Feeds) -> list[Data]:
+            return {**_oracles(model), **_sessions(model)}[candidate]()({**feeds, **further})
+
+        return (original, lambda model, _: _oracles(model)[oracle]()(feeds)), (result, run_result)
 
     return verification.compare_models(
-        original.graph, _oracles(original), candidates, given, shapes, tolerance, locate
+        original.graph,
+        _oracles(original),
+        candidates,
+        given,
+        shapes,
+        tolerance,
+        locate=lambda *case: divergence.locate(*sides(*case), tolerance),
+        agree_at_every_step=lambda *case: divergence.agree_at_every_step(*sides(*case)),
     )
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -120,6 +120,7 @@ def trials(graph: ir.Graph, fixed: Mapping[str, int | Sequence[int]]) -> Iterato
     """Trials at several sizes. `fixed` pins an input's whole shape, or a named axis."""
     inputs = {value.name or "": value for value in required_inputs(graph)}
     pinned_axes, pinned_shapes = _split_pins(inputs, fixed)
+    spare_trials = []
     for seed, row in enumerate(_AXIS_SIZES + _SPARE_AXIS_SIZES):
         sizes, axes = itertools.cycle(row), dict(pinned_axes)
         shapes = {
@@ -127,6 +128,36 @@ def trials(graph: ir.Graph, fixed: Mapping[str, int | Sequence[int]]) -> Iterato
             for name, value in inputs.items()
         }
         yield Trial(graph, shapes, seed, is_spare=seed >= len(_AXIS_SIZES))
+        if spanning := _mask_over_cache(inputs, shapes, fixed):
+            spare_trials.append(Trial(graph, shapes | spanning, seed, is_spare=True))
+    yield from spare_trials
+
+
+def _mask_over_cache(
+    inputs: Mapping[str, ir.Value], shapes: Mapping[str, tuple[int, ...]], fixed: Collection[str]
+) -> dict[str, tuple[int, ...]]:
+    """A decoder's mask spans its cache and its new tokens, whatever its axis is called."""
+    axes = {
+        name: {
+            str(dim): size
+            for dim, size in zip(value.shape or (), shapes[name], strict=False)
+            if not _is_fixed(dim)
+        }
+        for name, value in inputs.items()
+    }
+    for name, own in axes.items():
+        others = {
+            axis: size for other in axes if other != name for axis, size in axes[other].items()
+        }
+        lengths = [size for axis, size in others.items() if axis not in own]
+        if (
+            "mask" in name.lower()
+            and name not in fixed
+            and own.keys() - others
+            and len(lengths) == 2
+        ):
+            return {name: (*shapes[name][:-1], sum(lengths))}
+    return {}
 
 
 def _split_pins(

@@ -3,8 +3,7 @@
 import filecmp
 import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 
 import onnx
@@ -34,29 +33,26 @@ def save(model: ir.Model, path: str | os.PathLike[str]) -> None:
     path = Path(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with files.replacing(path) as scratch, _weights_moved_out(model, path):
-            onnx.save(ir.serde.serialize_model(model), scratch)
+        stored = stored_tensors(model) if needs_data_file(model) else ()
+        large = {id(tensor): tensor for tensor in stored if _belongs_outside(tensor)}
+        moved = dict(zip(large, _write_data_file(list(large.values()), path), strict=True))
+        with files.replacing(path) as scratch:
+            onnx.save(to_proto(model, moved), scratch)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-@contextmanager
-def _weights_moved_out(model: ir.Model, path: Path) -> Iterator[None]:
-    """Write the data file, and point the model's tensors at it for as long as the block lasts."""
-    if not needs_data_file(model):
-        yield
-        return
-    tensors = {id(tensor): tensor for tensor in stored_tensors(model)}
-    large = {key: tensor for key, tensor in tensors.items() if _belongs_outside(tensor)}
-    moved = dict(zip(large, _write_data_file(list(large.values()), path), strict=True))
-    for key, tensor in tensors.items():
-        if key not in moved and isinstance(tensor, ir.ExternalTensor):
-            moved[key] = ir.external_data.convert_tensors_from_external([tensor])[0]
-    _swap_tensors(model, moved)
+def to_proto(model: ir.Model, moved: Mapping[int, ir.TensorProtocol] = {}) -> onnx.ModelProto:
+    """With every weight inside it, bar those whose ids `moved` maps to a place in a data file."""
+    moved = dict(moved)
+    for tensor in stored_tensors(model):
+        if id(tensor) not in moved and isinstance(tensor, ir.ExternalTensor):
+            moved[id(tensor)] = ir.external_data.convert_tensors_from_external([tensor])[0]
+    originals = _swap_tensors(model, moved)
     try:
-        yield
+        return ir.serde.serialize_model(model)
     finally:
-        _swap_tensors(model, {id(tensor): tensors[key] for key, tensor in moved.items()})
+        _swap_tensors(model, originals)
 
 
 def _belongs_outside(tensor: ir.TensorProtocol) -> bool:
@@ -91,7 +87,17 @@ def _write_data_file(tensors: list[ir.TensorProtocol], path: Path) -> list[ir.Te
     ]
 
 
-def _swap_tensors(model: ir.Model, replacements: dict[int, ir.TensorProtocol]) -> None:
+def _swap_tensors(
+    model: ir.Model, replacements: Mapping[int, ir.TensorProtocol]
+) -> dict[int, ir.TensorProtocol]:
+    """Returns the replacements that undo these."""
+    if not replacements:
+        return {}
+    undoing = {
+        id(replacements[id(tensor)]): tensor
+        for tensor in stored_tensors(model)
+        if id(tensor) in replacements
+    }
     for graph in all_graphs(model):
         for value in graph.initializers.values():
             value.const_value = replacements.get(id(value.const_value), value.const_value)
@@ -99,3 +105,4 @@ def _swap_tensors(model: ir.Model, replacements: dict[int, ir.TensorProtocol]) -
             for name, attribute in list(node.attributes.items()):
                 if id(attribute.value) in replacements:
                     node.attributes[name] = ir.AttrTensor(name, replacements[id(attribute.value)])
+    return undoing

@@ -21,6 +21,8 @@ Feeds: TypeAlias = Mapping[str, Data]
 Openers: TypeAlias = Mapping[str, Callable[[], Runner]]
 
 _ENOUGH_INPUT_SETS = 3
+# Wide enough for the flipped roundings of an int8 model, which is all that it has to let through.
+_NEAR = 0.5
 
 
 @dataclass(frozen=True)
@@ -95,12 +97,15 @@ def compare_models(
     given: Sequence[Feeds] = (),
     shapes: Mapping[str, int | Sequence[int]] | None = None,
     tolerance: float | None = None,
-    locate: Locate | None = None,
+    *,
+    locate: Locate,
+    agree_at_every_step: Callable[[Feeds, str, str], bool],
 ) -> Verification:
     """Compare each candidate with the original, on the given inputs or else on generated ones.
 
     A difference from the first oracle is put to the others, because onnxruntime has faults of its
-    own that a rewrite may mend.
+    own that a rewrite may mend. Without a given tolerance, outputs that are near but not within the
+    default one pass if the models agree at every step.
     """
     original_runners = _Runners(oracles)
     names = [value.name or "" for value in original.outputs]
@@ -115,6 +120,7 @@ def compare_models(
             "unverified", f"the original does not run on {source} input: {original_runners.failure}"
         )
     used = {oracle: None for _, oracle, _ in cases}
+    remark = ""
     for label, opener in candidates.items():
         try:
             candidate = opener()
@@ -126,17 +132,21 @@ def compare_models(
             except RunError as error:
                 return _mismatch(label, feeds, f"the result fails: {error}")
             if difference := first_difference(actual, expected, names, tolerance):
+                is_near = tolerance is None and not first_difference(actual, expected, (), _NEAR)
+                if is_near and agree_at_every_step(feeds, first_oracle, label):
+                    remark = "; value by value, because the model magnifies rounding"
+                    continue
                 agreeing = (
                     oracle
                     for oracle, opinion in original_runners.results(feeds)
                     if not first_difference(actual, opinion, names, tolerance)
                 )
                 if (oracle := next(agreeing, None)) is None:
-                    divergence = locate(feeds, first_oracle, label) if locate else None
+                    divergence = locate(feeds, first_oracle, label)
                     return _mismatch(label, feeds, difference, divergence)
                 used[oracle] = None
     detail = f"{len(cases)} input set{'s' * (len(cases) > 1)}, against {' and '.join(used)}"
-    return Verification("verified", detail, [_shapes_of(feeds) for feeds, _, _ in cases])
+    return Verification("verified", detail + remark, [_shapes_of(feeds) for feeds, _, _ in cases])
 
 
 def _cases(

@@ -17,8 +17,34 @@ from opwright.models.graphs import describe, nested_graphs, subgraphs
 from opwright.models.verification import Divergence
 from opwright.rewrites.editing import RULE_KEY
 
-# A model, and a function that runs it or a copy of it on the failing inputs.
-Side: TypeAlias = tuple[ir.Model, Callable[[ir.Model], Sequence[Data]]]
+# A model, and a function that runs it or a copy of it on the failing inputs and any further ones.
+Side: TypeAlias = tuple[ir.Model, Callable[[ir.Model, Mapping[str, Data]], Sequence[Data]]]
+
+
+def agree_at_every_step(original: Side, result: Side) -> bool:
+    """Whether each value of the result is right, given the original's values for those before it.
+
+    Then the outputs differ only because the model magnifies rounding, as deep and quantized ones do.
+    """
+    known, model = _computed(original[0].graph), result[0].clone()
+    shared = {name: value for name, value in _computed(model.graph).items() if name in known}
+    try:
+        expected = _observe(original, list(shared))
+        given: dict[str, Data] = {}
+        for name, value in shared.items():
+            data, node = expected[name], value.producer()
+            is_float = isinstance(data, np.ndarray) and dtypes.is_float(data.dtype)
+            if isinstance(data, np.ndarray) and is_float and node and node.op_type != "Constant":
+                kind = ir.TensorType(ir.DataType.from_numpy(data.dtype))
+                stand_in = ir.Value(name=f"{name}#given", type=kind, shape=ir.Shape(data.shape))
+                for reader, position in value.uses():
+                    reader.replace_input_with(position, stand_in)
+                model.graph.inputs.append(stand_in)
+                given[f"{name}#given"] = data
+        actual = _observe((model, result[1]), list(shared), given)
+    except RunError:
+        return False
+    return not first_difference(list(actual.values()), list(expected.values()))
 
 
 def locate(original: Side, result: Side, tolerance: float | None) -> Divergence | None:
@@ -58,12 +84,14 @@ def _computed(graph: ir.Graph) -> dict[str, ir.Value]:
     return {value.name: value for node in graph for value in node.outputs if value.name}
 
 
-def _observe(side: Side, names: Sequence[str]) -> Mapping[str, Data]:
+def _observe(
+    side: Side, names: Sequence[str], further: Mapping[str, Data] | None = None
+) -> Mapping[str, Data]:
     model, run = side[0].clone(), side[1]
     values = _computed(model.graph)
     model.graph.outputs.clear()
     model.graph.outputs.extend(values[name] for name in names)
-    return dict(zip(names, run(model), strict=True))
+    return dict(zip(names, run(model, further or {}), strict=True))
 
 
 def _inner_nodes(node: ir.Node) -> list[ir.Node]:

@@ -115,6 +115,6 @@ def cli(*arguments, cwd=None):
     return subprocess.run(command, capture_output=True, text=True, timeout=120, cwd=cwd)
 
 
-def python(code, *arguments, env=None):
+def python(code, *arguments, env=None, timeout=240):
     command = [sys.executable, "-c", code, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=240, env=env)
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=env)

@@ -66,6 +66,7 @@ _FOLDED_OPS = frozenset(
         "Range",
         "Reshape",
         "Slice",
+        "Sqrt",
         "Squeeze",
         "Sub",
         "Tile",

@@ -159,22 +159,14 @@ def attend(
     return result
 
 
-def _attention_behind(g: Site, value: Value, through_reshape: bool = False) -> ir.Node | None:
-    while is_private(value) and not made_by(value, ATTENTION_OP):
-        reshape = made_by(value, "Reshape") if through_reshape else None
-        if (source := unchanged_source(g, value) or (reshape and reshape.inputs[0])) is None:
-            return None
-        value = source
-    return value.producer() if is_private(value) else None
-
-
 @rule(Stage.FUSE, "Transpose")
 def fuse_merging_heads(g: Site, node: ir.Node) -> Replacement:
     """Let MaskedAttention write its heads side by side, instead of transposing them after."""
     (by_head,) = operands(node, 1)
-    attention = _attention_behind(g, by_head)
+    attention = made_by(by_head, ATTENTION_OP)
     if attention is None or list(node.attributes.get_ints("perm", ())) != SWAP_HEADS_AND_TOKENS:
         return None
+    require_private(by_head, "the heads")
     sizes = [g.dim(by_head, 1), g.dim(by_head, 3)]
     if not all(isinstance(size, int) and size for size in sizes):
         raise Decline("the number of heads or their size is not fixed")
@@ -182,14 +174,17 @@ def fuse_merging_heads(g: Site, node: ir.Node) -> Replacement:
     return g.Reshape(g.call(MASKED_ATTENTION, *attention.inputs, **attributes), [0, 0, *sizes])
 
 
-@rule(Stage.FUSE, "Reshape")
+@rule(Stage.FUSE, "Reshape", "Identity")
 def fuse_reshaping_heads(g: Site, node: ir.Node) -> Replacement:
-    """Drop a Reshape that only restores the shape in which MaskedAttention wrote its result."""
-    attention = _attention_behind(g, operands(node, 1)[0], through_reshape=True)
-    shape = g.shape(node.outputs[0])
-    if attention is None or shape is None or None in shape:
+    """Drop nodes that only restore the shape in which MaskedAttention wrote its result."""
+    (source,), (result,) = operands(node, 1), node.outputs
+    if reshape := made_by(source, "Reshape"):
+        (source,) = operands(reshape, 1)
+    if not made_by(source, ATTENTION_OP) or None in (g.shape(result) or (None,)):
         return None
-    return attention.outputs[0] if g.shape(attention.outputs[0]) == shape else None
+    if result.is_graph_output() and node.op_type == "Identity":
+        return None
+    return source if g.shape(source) == g.shape(result) else None
 
 
 @rule(Stage.FUSE, "Shape")
