@@ -97,9 +97,8 @@ def compare_models(
     given: Sequence[Feeds] = (),
     shapes: Mapping[str, int | Sequence[int]] | None = None,
     tolerance: float | None = None,
-    *,
-    locate: Locate,
-    agree_at_every_step: Callable[[Feeds, str, str], bool],
+    locate: Locate = lambda *_: None,
+    agree_at_every_step: Callable[[Feeds, str, str], bool] = lambda *_: False,
 ) -> Verification:
     """Compare each candidate with the original, on the given inputs or else on generated ones.
 

@@ -24,7 +24,7 @@ Side: TypeAlias = tuple[ir.Model, Callable[[ir.Model, Mapping[str, Data]], Seque
 def agree_at_every_step(original: Side, result: Side) -> bool:
     """Whether each value of the result is right, given the original's values for those before it.
 
-    Then the outputs differ only because the model magnifies rounding, as deep and quantized ones do.
+    Then the outputs differ only because the model magnifies rounding, as quantized ones do.
     """
     known, model = _computed(original[0].graph), result[0].clone()
     shared = {name: value for name, value in _computed(model.graph).items() if name in known}

@@ -60,10 +60,9 @@ class Symbols:
 
     def _exact_quotient(self, node: ir.Node) -> None:
         """Such as batch * tokens / batch."""
-        dividend, divisor = map(self._sizes, node.inputs)
-        if dividend and divisor and len(dividend) == len(divisor) == 1:
-            if isinstance(dividend[0], ir.SymbolicDim) and isinstance(divisor[0], ir.SymbolicDim):
-                self._context.set_symbolic_value(node.outputs[0], [dividend[0] // divisor[0]])
+        match [self._sizes(value) for value in node.inputs]:
+            case [[ir.SymbolicDim() as dividend], [ir.SymbolicDim() as divisor]]:
+                self._context.set_symbolic_value(node.outputs[0], [dividend // divisor])
 
     def _leading_slice(self, node: ir.Node) -> None:
         if len(node.inputs) < 4:

@@ -226,7 +226,7 @@ def _attend_batch(
 
 
 @jit_inline
-def _recall_tiles(space: _Workspace, first: int, peaks: Any, values_are_finite: bool) -> int:
+def _recall_tiles(space: _Workspace, first: int, peaks: Any, values_are_finite: Any) -> int:
     """Move up the tiles that were put off and may matter after all. Returns where they end."""
     negligible = EXP_UNDERFLOW - largest(ZERO - peaks)
     stop = first

@@ -66,9 +66,9 @@ def reference(
     """`MaskedSoftmax(query @ key^T, scale, fill, mask, bias) @ value`, computed in float32.
 
     Each of `query`, `key` and `value` is either [batch, heads, tokens, size], or
-    [batch, tokens, heads * size] with the count in `heads` or `kv_heads`. The result takes the first
-    form, or the second if `merge_heads` is set. Consecutive query heads may share a key and value
-    head, and axes of size 1 broadcast.
+    [batch, tokens, heads * size] with the count in `heads` or `kv_heads`. The result takes the
+    first form, or the second if `merge_heads` is set. Consecutive query heads may share a key and
+    value head, and axes of size 1 broadcast.
     """
     queries = _by_head(query, heads)
     keys, values = (_repeated(_by_head(each, kv_heads), queries.shape[1]) for each in (key, value))

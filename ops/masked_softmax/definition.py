@@ -59,11 +59,12 @@ def reference(
     is_masked = np.array(False) if mask is None else mask != bool(invert)
     scores = x.astype(np.float32) * scale
     offsets = np.float32(0) if bias is None else bias
-    logits = {
-        "sum": lambda: np.where(is_masked, fill, scores + offsets),
-        "scores": lambda: np.where(is_masked, fill, scores) + offsets,
-        "bias": lambda: scores + np.where(is_masked, fill, offsets),
-    }[fills]()
+    if fills == "sum":
+        logits = np.where(is_masked, fill, scores + offsets)
+    elif fills == "scores":
+        logits = np.where(is_masked, fill, scores) + offsets
+    else:
+        logits = scores + np.where(is_masked, fill, offsets)
     peak = logits.max(-1, keepdims=True, initial=-np.inf)
     weights = np.exp(logits - peak)
     result = weights / weights.sum(-1, keepdims=True)
@@ -121,9 +122,9 @@ def masking_samples(
     causal = np.arange(columns) > np.arange(rows)[:, None] - 2  # its first rows are wholly masked
     padding = np.arange(columns) < np.array([columns, columns // 3]).reshape(2, 1, 1, 1)
     bias = random.standard_normal((3, rows, columns), np.float32)
-    lowest = np.finfo(np.float32).min
+    lowest = float(np.finfo(np.float32).min)
     yield (np.float32(0),), {}
-    yield (np.float32(0), None, np.where(causal, lowest, bias)), {}
+    yield (np.float32(0), None, np.where(causal, np.float32(lowest), bias)), {}
     yield (np.float32(-1e9), padding), {"invert": 1}
     yield (np.float32(-3), random.random((rows, 1)) < 0.5, bias[:, :1]), {"fills": "scores"}
     for fills, (fill, zeroes) in itertools.product(

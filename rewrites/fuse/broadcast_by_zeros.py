@@ -15,7 +15,8 @@ _DEEPEST_SUM = 4
 @rule(Stage.FUSE, "Where")
 def drop_broadcast_by_zeros(g: Site, node: ir.Node) -> Replacement:
     """Remove the zeros that were added to a Where's operands only to broadcast them."""
-    bare, zero_shapes = [], []
+    bare: list[Value] = []
+    zero_shapes: list[Shape] = []
     for operand in operands(node, 3):
         add = made_by(_behind(operand, "Cast" if not bare else "Identity"), "Add")
         if add is None or (shapes := _shapes_of_zeros(g, operands(add, 2)[1])) is None:

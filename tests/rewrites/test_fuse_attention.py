@@ -18,8 +18,8 @@ SCORES = f"{KEYS}  s = MatMul(q, kt)"
 END = "p = Softmax<axis = -1>(l)  y = MatMul(p, v)"
 SPELLINGS = {
     "no mask": f"{KEYS}  l = MatMul(q, kt)  {END}",
-    "scale on the query": f"{KEYS}  a = Mul(half, q)  s = MatMul(a, kt)  l = Where(m, ninf, s) {END}",
-    "scale on the key": f"{KEYS}  a = Div(kt, two)  s = MatMul(q, a)  l = Where(m, s, big)  {END}",
+    "scaled query": f"{KEYS}  a = Mul(half, q)  s = MatMul(a, kt)  l = Where(m, ninf, s) {END}",
+    "scaled key": f"{KEYS}  a = Div(kt, two)  s = MatMul(q, a)  l = Where(m, s, big)  {END}",
     "scale given at run time": f"{SCORES}  a = Mul(s, f)  l = Where(m, f, a)  {END}",
     "scale after the fill": f"{SCORES}  a = Where(m, big, s)  l = Div(a, two)  {END}",
     "negated mask": f"{SCORES}  n = Not(m)  l = Where(n, lowest, s)  {END}",
@@ -42,7 +42,8 @@ SPELLINGS = {
 
 def attention_model(body, outputs="float[b, 3, n, 8] y", dtype="float"):
     return parse(f"""g ({dtype}[b, 3, n, 8] q, {dtype}[b, 3, t, 8] k, {dtype}[b, 3, t, 8] v,
-        bool[b, 1, n, t] m, float[3, n, t] bias, float f) => ({outputs}) <{CONSTANTS}> {{{body}}}""")
+        bool[b, 1, n, t] m, float[3, n, t] bias, float f) => ({outputs})
+        <{CONSTANTS}> {{{body}}}""")
 
 
 def attention_feeds(rows, dtype=np.float32):
