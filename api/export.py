@@ -24,7 +24,7 @@ def export_torch(
     args: Any,
     path: str | os.PathLike[str],
     *,
-    target: str | None = None,
+    target: targets.Names = None,
     fuse: bool = False,
     tolerance: float | None = None,
     **options: Any,
@@ -52,7 +52,7 @@ def export_paddle(
     path: str | os.PathLike[str],
     *,
     input_spec: Sequence[Any] | None = None,
-    target: str | None = None,
+    target: targets.Names = None,
     fuse: bool = False,
     tolerance: float | None = None,
     **options: Any,
@@ -83,7 +83,7 @@ def _require(packages: Mapping[str, str]) -> None:
 def _rewrite_and_check(
     export: Export,
     path: str | os.PathLike[str],
-    target: str | None,
+    target: targets.Names,
     fuse: bool,
     tolerance: float | None,
 ) -> pipeline.Result:
@@ -96,10 +96,12 @@ def _rewrite_and_check(
     ]
     result = pipeline.rewrite(export.model, target, fuse, verify=False)
     expected = {id(feeds): results for feeds, results in cases}
+    must_load = targets.find(target, fuse).runs_our_kernels
+    open_all = pipeline.sessions if must_load else pipeline.sessions_or_reference
     outcome = verification.compare_models(
         result.model.graph,
         {export.framework: lambda: lambda feeds: expected[id(feeds)]},
-        pipeline._sessions(result.model),
+        open_all(result.model),
         [feeds for feeds, _ in cases],
         tolerance=tolerance,
     )

@@ -76,7 +76,7 @@ def rewrite(
     outcome = Verification("unverified", "verification was turned off")
     if original is not None:
         must_load = chosen.runs_our_kernels and not illegal
-        candidates = _sessions(result) if must_load else _sessions_or_reference(result)
+        candidates = sessions(result) if must_load else sessions_or_reference(result)
         is_narrowed = any(rule == narrow_types.name for rule, _ in log.changes)
         tolerance = TOLERANCES[FLOAT32] if is_narrowed else None
         outcome = _compare(original, result, candidates, inputs, shapes, tolerance)
@@ -114,11 +114,11 @@ def verify(
     `shapes` may pin the shape of an input or the size of a named axis.
     """
     first, second = loading.load(original), loading.load(other)
-    return _compare(first, second, _sessions_or_reference(second), inputs, shapes, tolerance)
+    return _compare(first, second, sessions_or_reference(second), inputs, shapes, tolerance)
 
 
-def _sessions_or_reference(model: ir.Model) -> Openers:
-    candidates = _sessions(model)
+def sessions_or_reference(model: ir.Model) -> Openers:
+    candidates = sessions(model)
     try:
         next(iter(candidates.values()))()
     except RunError:
@@ -141,7 +141,7 @@ def _compare(
 
     def sides(feeds: Feeds, oracle: str, candidate: str) -> tuple[Side, Side]:
         def run_result(model: ir.Model, further: Feeds) -> list[Data]:
-            return {**_oracles(model), **_sessions(model)}[candidate]()({**feeds, **further})
+            return {**_oracles(model), **sessions(model)}[candidate]()({**feeds, **further})
 
         return (original, lambda model, _: _oracles(model)[oracle]()(feeds)), (result, run_result)
 
@@ -165,7 +165,7 @@ def _oracles(model: ir.Model) -> Openers:
     }
 
 
-def _sessions(model: ir.Model) -> Openers:
+def sessions(model: ir.Model) -> Openers:
     """Each way in which a user may run the model."""
     calls = {node.op_identifier() for node in all_nodes(model)}
     custom_calls = {call for call in calls if catalog.find(*call[:2])}

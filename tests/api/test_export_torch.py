@@ -340,3 +340,9 @@ def test_inference_mode_does_not_hide_a_write(tmp_path):
     with torch.inference_mode():
         export(fill_pieces, tmp_path / "model.onnx", False)
     assert_matches(fill_pieces, tmp_path / "model.onnx", [(5, 11)])
+
+
+def test_another_target(tmp_path):
+    result = export(SPLITS["sections"], tmp_path / "model.onnx", False, target="cuda")
+    assert result.report.target == "cuda"
+    assert_matches(SPLITS["sections"], tmp_path / "model.onnx", [(3, 11)])

@@ -68,7 +68,7 @@ def example_of(op: Op, choices: Choices) -> Example:
     if op in _MAKERS:
         return _checked(op, _MAKERS[op](choices))
     choices.allow_only(op.name)
-    for sample in _small_samples(op):
+    for sample in sorted(_small_samples(op), key=_clarity, reverse=True):
         try:
             example = _checked(op, sample)
         except InputError:  # cropping broke it
@@ -99,6 +99,13 @@ def _small_samples(op: Op) -> Iterator[Sample]:
     for sample in op.samples(np.random.default_rng(0), *binding.values()):
         if sample.raises is None:
             yield Sample(*map(_cropped, sample.inputs), **sample.attributes)
+
+
+def _clarity(sample: Sample) -> tuple[int, int]:
+    """A large mask that is neither all true nor all false, and few other inputs."""
+    masks = (data for data in sample.inputs if data is not None and data.dtype == dtypes.BOOL)
+    shown = sum(mask.size for mask in masks if mask.any() and not mask.all())
+    return shown, -len(sample.inputs) * bool(shown)
 
 
 def _cropped(array: Array | None) -> Array | None:
