@@ -3,6 +3,7 @@
 import functools
 import math
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -43,7 +44,7 @@ def remove_no_op(g: Site, node: ir.Node) -> Replacement:
     if node.op_type == "Cast":
         return x if x.dtype == node.attributes.get_int("to") else None
     ratio, is_training = (*node.inputs, None, None)[1:3]
-    if is_training is not None and g.known(is_training) and (ratio is None or g.known(ratio)):
+    if is_training is not None and g.known(is_training) and g.constant(ratio) != 0:
         raise Decline("it is in training mode")
     masks = [
         g.Expand(np.array(True), g.Shape(x)) if is_read(each) else None for each in node.outputs[1:]
@@ -62,8 +63,11 @@ def clip_as_max_and_min(g: Site, node: ir.Node) -> Replacement:
     """Write Clip as Max and Min."""
     (x,) = operands(node, 1)
     low, high = (*node.inputs, None, None)[1:3]
+    # A bound that is left out is the end of the finite range, so it clips an infinity.
+    ends = ml_dtypes.finfo(g.dtype(x)) if dtypes.is_float(g.dtype(x)) else None
     for op_type, name, given in (("Max", "min", low), ("Min", "max", high)):
-        if (bound := given or node.attributes.get_float(name)) is not None:
+        bound = given or node.attributes.get_float(name, getattr(ends, name, None))
+        if bound is not None:
             (x,) = g.multi(op_type, 1, x, bound)
     return x
 

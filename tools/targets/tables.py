@@ -16,6 +16,9 @@ from opwright.rewrites.targets import onnxruntime_cpu, table_files
 from opwright.tools.targets import probing, published
 from opwright.tools.targets.runtimes import RUNTIMES
 
+# Its table gives none.
+_COREML_TYPES = ["bool", "float16", "float32", "int32", "int64"]
+
 
 def _provider(description: str, ops: dict[str, Any]) -> dict[str, Any]:
     """What every provider of onnxruntime has in common."""
@@ -48,7 +51,7 @@ def _table(name: str, source: Path | None) -> dict[str, Any]:
         page = "tools/mobile_helpers/coreml_supported_mlprogram_ops.md"
         markdown = (importlib.resources.files(onnxruntime) / page).read_text("utf-8")
         description = f"the Core ML provider of {host} (ML Program), from its op table; not run"
-        return _provider(description, published.coreml_ops(markdown))
+        return {**_provider(description, published.coreml_ops(markdown)), "types": _COREML_TYPES}
     if name != "tensorrt" or source is None:
         raise InputError("give coreml, cuda, openvino, webgpu, or tensorrt and its operators.md")
     release, opsets = published.tensorrt_release(markdown := source.read_text("utf-8"))

@@ -1,0 +1,85 @@
+"""Each identity, on a target that lacks the op, against onnxruntime's kernel for that op."""
+
+import numpy as np
+import pytest
+
+import opwright
+from tests.rewrites.targets.described import npu
+from tests.support import assert_same, op_types, parse, run_stock
+
+FLOATS = np.array([np.nan, -np.inf, -2.5, -0.0, 0.0, 1e-30, 3, np.inf], np.float32)
+INTEGERS = np.array([-7, -6, -1, 1, 2, 3, 7, 2**31 - 1], np.int32)
+PAIRS = {"float": FLOATS, "int32": INTEGERS, "bool": INTEGERS > 0}
+
+
+def assert_lowered(folder, model, feeds, *ops):
+    result = opwright.rewrite(model, npu(folder, without=ops), verify=False)
+    assert not set(ops) & set(op_types(result))
+    assert_same(run_stock(result, feeds), run_stock(model, feeds), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "result", "call"),
+    [
+        *(("float", "float", f"{op}(a)") for op in ("Relu", "Abs", "Neg", "Reciprocal", "Sign")),
+        *(("float", "float", f"{op}(a, b, a)") for op in ("Max", "Min", "Sum", "Mean")),
+        ("float", "float", "Clip(a, low, high)"),
+        ("float", "float", "Clip(a, high, low)"),
+        ("float", "float", "Clip(a, , high)"),
+        ("float", "float", "Dropout(a)"),
+        ("float", "float", "Softsign(a)"),
+        ("float", "float", "Flatten<axis=-1>(a)"),
+        ("float", "bool", "IsNaN(a)"),
+        ("float", "bool", "IsInf(a)"),
+        ("float", "bool", "IsInf<detect_negative=0>(a)"),
+        ("int32", "int32", "Mod(a, b)"),
+        ("int32", "int32", "Mod<fmod=1>(a, b)"),
+        ("int32", "int32", "Sign(a)"),
+        ("bool", "bool", "Or(a, b)"),
+        ("bool", "bool", "Xor(a, b)"),
+    ],
+)
+def test_elementwise(tmp_path, kind, result, call):
+    constants = "<float low = {-1}, float high = {2}>" * ("Clip" in call)
+    model = parse(f"g ({kind}[N,1] a, {kind}[M] b) => ({result}[N,K] y) {constants} {{y = {call}}}")
+    op = model.graph.node[0].op_type
+    assert_lowered(tmp_path, model, {"a": PAIRS[kind][:, None], "b": PAIRS[kind]}, op)
+
+
+@pytest.mark.parametrize("op", ["GlobalAveragePool", "GlobalMaxPool", "Size"])
+def test_reductions(tmp_path, op):
+    output = "int64" if op == "Size" else "float[1,2,1,1]"
+    model = parse(f"g (float[1,2,H,W] x) => ({output} y) {{y = {op}(x)}}")
+    assert_lowered(tmp_path, model, {"x": np.arange(24, dtype="f").reshape(1, 2, 3, 4)}, op)
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "wrap"])
+@pytest.mark.parametrize("shape", ["3,5", "H,W"])
+@pytest.mark.parametrize("lacking", [["Pad"], ["Pad", "Gather"]])
+def test_pad(tmp_path, mode, shape, lacking):
+    model = parse(
+        f"g (float[{shape}] x) => (float[A,B] y) <int64[4] p = {{2, 0, 1, 3}}>"
+        f'{{y = Pad<mode="{mode}">(x, p)}}',
+        opset=19,
+    )
+    x = np.arange(15, dtype="f").reshape(3, 5)
+    result = opwright.rewrite(model, npu(tmp_path, without=lacking), verify=False)
+    assert_same(run_stock(result, {"x": x}), [np.pad(x, [(2, 1), (0, 3)], mode)])
+
+
+def test_a_slice_for_a_gather_still_fails_out_of_range(tmp_path):
+    model = parse("g (float[N] x) => (float[2] y) <int64[2] i = {0, 3}> {y = Gather(x, i)}")
+    result = opwright.rewrite(model, npu(tmp_path, without=["Gather"]), verify=False)
+    with pytest.raises(opwright.OpwrightError, match="Squeeze"):
+        run_stock(result, {"x": FLOATS[:3]})
+
+
+def test_a_static_shape_becomes_a_constant(tmp_path):
+    model = parse("g (float[N,4,2] x) => (int64[2] y) {y = Shape<start=1>(x)}")
+    assert_lowered(tmp_path, model, {"x": FLOATS.reshape(1, 4, 2)}, "Shape")
+
+
+def test_dropout_in_training_is_refused(tmp_path):
+    model = parse("g (float[8] x, float r) => (float[8] y) <bool t = {1}> {y = Dropout(x, r, t)}")
+    with pytest.raises(opwright.IllegalModelError, match="training mode"):
+        opwright.rewrite(model, npu(tmp_path, without=["Dropout"]))
