@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from opwright.models import dtypes
 from opwright.ops.graph.builder import Decline, Value
 from opwright.rewrites.matching import operands
 from opwright.rewrites.rule import Order, Replacement, Site, Stage, rule
@@ -91,3 +92,23 @@ def range_of_scalars(g: Site, node: ir.Node) -> Replacement:
     if not any(map(g.shape, bounds)):
         return None
     return g.Range(*(g.Reshape(each, np.zeros(0, np.int64)) for each in bounds))
+
+
+@rule(Stage.LOWER, "Unsqueeze", order=Order.LATE)
+def unsqueeze_as_reshape(g: Site, node: ir.Node) -> Replacement:
+    """Write an Unsqueeze whose axes are known only at run time as Reshape."""
+    if len(node.inputs) < 2 or g.constant(node.inputs[1]) is not None:
+        return None
+    x, axes = operands(node, 2)
+    if not isinstance(count := g.dim(axes, 0), int):
+        raise Decline("the number of its axes is unknown")
+    rank = g.rank(x) + count
+    places, column = np.arange(rank), g.Reshape(g.Mod(axes, rank), [count, 1])
+
+    def tally(flags: Value) -> Value:
+        return g.ReduceSum(g.cast(flags, dtypes.INT64), [0], keepdims=0)
+
+    is_new, new_before = tally(g.Equal(column, places)), tally(g.Less(column, places))
+    # A new axis takes the size 1 that is put after the old ones.
+    sources = g.Where(g.Greater(is_new, 0), g.rank(x), g.Sub(places, new_before))
+    return g.Reshape(x, g.Gather(g.Concat(g.Shape(x), [1], axis=0), sources), allowzero=1)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from opwright.models import dtypes
-from opwright.models.graphs import op_name
+from opwright.models.graphs import element_type, nested_graphs, op_name, subgraphs
 from opwright.ops.graph.facts import constant_of, shape_of
 from opwright.rewrites.matching import made_by
 from opwright.rewrites.targets.objections import WrongResult
@@ -79,6 +79,22 @@ def _pads_a_dilated_window(node: ir.Node) -> bool:
     return is_dilated and str(_attribute(node, "auto_pad")).startswith("SAME")
 
 
+def _has_window(node: ir.Node) -> bool:
+    sizes = (_attribute(node, f"{side}_window_size") for side in ("left", "right"))
+    return any(size is not None and size >= 0 for size in sizes)
+
+
+def _is_floored_remainder_of_floats(node: ir.Node) -> bool:
+    dtype = element_type(_input(node, 0))
+    return dtype is not None and dtypes.is_float(dtype) and not _attribute(node, "fmod")
+
+
+def _reads_outer_values(node: ir.Node) -> bool:
+    graphs = [graph for body in subgraphs(node) for graph in nested_graphs(body)]
+    read = (value for graph in graphs for inner in graph for value in inner.inputs)
+    return any(value is not None and value.graph not in graphs for value in read)
+
+
 FAULTS = (
     Fault(
         "onnxruntime",
@@ -127,5 +143,36 @@ FAULTS = (
         ("com.microsoft::MultiHeadAttention",),
         lambda node: 5 in (_rank(_input(node, 0)), _rank(_input(node, 1))),
         "onnxruntime has no CPU kernel for packed queries, keys and values",
+    ),
+    Fault(
+        "openvino",
+        ("Attention",),
+        _has_window,
+        WrongResult("OpenVINO ignores the window of Attention"),
+    ),
+    Fault(
+        "openvino",
+        ("Attention",),
+        _gives_causal_scores,
+        WrongResult("OpenVINO gives wrong masked scores when attention is causal"),
+    ),
+    Fault(
+        "openvino",
+        ("Mod",),
+        _is_floored_remainder_of_floats,
+        "OpenVINO has no kernel for floats with fmod=0",
+    ),
+    Fault("openvino", ("Scan",), _reads_outer_values, "OpenVINO's Scan cannot read outer values"),
+    Fault(
+        "openvino",
+        ("LSTM",),
+        lambda node: _input(node, 7) is not None,
+        WrongResult("OpenVINO gives wrong results with peepholes"),
+    ),
+    Fault(
+        "openvino",
+        ("MeanVarianceNormalization",),
+        lambda node: "epsilon" in node.attributes,
+        WrongResult("OpenVINO ignores its epsilon"),
     ),
 )

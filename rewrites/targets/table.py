@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from opwright.models.graphs import op_name
 from opwright.ops.graph import schemas
-from opwright.ops.graph.facts import Facts
+from opwright.ops.graph.facts import Facts, is_tensor
 from opwright.rewrites import bodies
 from opwright.rewrites.targets import faults
 from opwright.rewrites.targets.constants import is_constant
@@ -35,7 +35,7 @@ class Table:
     def _objection_to_loading(self, node: ir.Node, facts: Facts) -> str | None:
         if op_name(node) == "Constant" or (missing := self._missing(node, facts)) is None:
             return None
-        is_folded = self.folds_constants and all(is_constant(each, facts) for each in node.outputs)
+        is_folded = self.folds_constants and all(is_tensor(each) and is_constant(each, facts) for each in node.outputs)
         if is_folded and not _CPU.objection_to_loading(node, facts):
             return None
         if self.expands_functions and bodies.body_is_accepted(

@@ -123,9 +123,12 @@ def _probe_version(schema: OpSchema, tests: list[NodeTest], passes: Passes) -> d
             break
     else:
         return {}
-    outcomes = [(test, passes(test)) for test in variants]
-    good = [test for test, passed in outcomes if passed]
-    good = good or list(filter(passes, _and_in_float32(variants)))
+    good = list(filter(passes, variants)) or list(filter(passes, _and_in_float32(variants)))
+    # An attribute is not to blame for a test that passes once its operands are constants.
+    easiest = _positions(schema, later)
+    outcomes = [
+        (test, any(test is each for each in good) or passes(templates.with_constants(test, easiest))) for test in variants
+    ]
     types = (
         {} if node_of(good[0]).op_type in ("If", "Loop", "Scan") else _types(schema, good, passes)
     )
@@ -155,11 +158,11 @@ def _types(schema: OpSchema, good: list[NodeTest], passes: Passes) -> dict[str, 
 def _refused_attributes(
     schema: OpSchema, outcomes: list[tuple[NodeTest, bool]]
 ) -> dict[str, list[Any]]:
-    """The modes and switches with which every test of ordinary types fails."""
-    ordinary = (dtypes.FLOAT32, dtypes.INT32, dtypes.INT64, dtypes.BOOL)
+    """The modes and switches with which every test in float32 fails."""
     results = defaultdict(list)
     for test, passed in outcomes:
-        if passed or all(each.dtype in ordinary and each.size for each in test.data_sets[0][0]):
+        data = [each for side in test.data_sets[0] for each in side[:1]]
+        if passed or all(each.dtype == dtypes.FLOAT32 and each.size for each in data):
             for attribute in node_of(test).attribute:
                 value = onnx.helper.get_attribute_value(attribute)
                 default = schema.attributes[attribute.name].default_value

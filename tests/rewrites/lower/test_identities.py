@@ -79,6 +79,37 @@ def test_a_static_shape_becomes_a_constant(tmp_path):
     assert_lowered(tmp_path, model, {"x": FLOATS.reshape(1, 4, 2)}, "Shape")
 
 
+@pytest.mark.parametrize("axes", [[0, 1], [-1, 1], [3, 0]])
+def test_unsqueeze_at_axes_that_are_inputs(tmp_path, axes):
+    model = parse("g (float[N,2] x, int64[2] axes) => (float[A,B,C,D] y) {y = Unsqueeze(x, axes)}")
+    assert_lowered(tmp_path, model, {"x": FLOATS.reshape(4, 2), "axes": np.array(axes)}, "Unsqueeze")
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["", ", scan_input_axes=[1], scan_input_directions=[1]", ", scan_output_axes=[1], scan_output_directions=[1]"],
+)
+def test_scan(tmp_path, layout):
+    model = parse(
+        f"""g (float[3] s, float[3,3] x) => (float[3] last, float[3,3] y) {{
+            last, y = Scan(s, x) <num_scan_inputs=1 {layout},
+                body = b (float[3] state, float[3] item) => (float[3] next, float[3] out) {{
+                    next = Add(state, item) out = Mul(next, s)
+                }}>
+        }}"""
+    )
+    x = np.arange(9, dtype="f").reshape(3, 3)
+    assert_lowered(tmp_path, model, {"s": x[1], "x": x}, "Scan")
+
+
+def test_a_plain_tensor_is_always_there(tmp_path):
+    model = parse(
+        "g (float[8] x) => (bool there, bool absent, float[8] y)"
+        "{there = OptionalHasElement(x) absent = OptionalHasElement() y = OptionalGetElement(x)}"
+    )
+    assert_lowered(tmp_path, model, {"x": FLOATS}, "OptionalHasElement", "OptionalGetElement")
+
+
 def test_dropout_in_training_is_refused(tmp_path):
     model = parse("g (float[8] x, float r) => (float[8] y) <bool t = {1}> {y = Dropout(x, r, t)}")
     with pytest.raises(opwright.IllegalModelError, match="training mode"):
