@@ -18,7 +18,7 @@ from opwright.ops.graph.facts import Facts
 from opwright.rewrites import editing
 from opwright.rewrites.rule import ANY_OP, Rule, Site, Stage, all_rules
 from opwright.rewrites.targets import Target
-from opwright.rewrites.targets.objections import Invalid, WrongResult
+from opwright.rewrites.targets.objections import Invalid, Unavoidable, WrongResult
 
 LONGEST_CHAIN = 48
 DEEPEST_CALL = 64
@@ -92,7 +92,7 @@ class Driver:
     def _lower(self, node: ir.Node, chain: tuple[str, ...]) -> None:
         objection = self.target.objection(node, self.facts)
         if objection and (
-            isinstance(objection, Invalid) or not self._try(Stage.LOWER, node, chain)
+            isinstance(objection, Invalid | Unavoidable) or not self._try(Stage.LOWER, node, chain)
         ):
             unmended = self.log.wrong if isinstance(objection, WrongResult) else self.log.illegal
             unmended[node] = objection

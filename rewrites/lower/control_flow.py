@@ -38,7 +38,9 @@ def unroll_scan(g: Site, node: ir.Node) -> Replacement:
             for value, (axis, is_reversed) in zip(scanned, reading, strict=True)
         ]
         results = g.inline(body, [*states, *items])
-        for pieces, result, (axis, _) in zip(collected, results[len(states) :], writing, strict=True):
+        for pieces, result, (axis, _) in zip(
+            collected, results[len(states) :], writing, strict=True
+        ):
             pieces.append(g.Unsqueeze(result, [axis]))
         states = results[: len(states)]
     stacked = [

@@ -10,7 +10,9 @@ from opwright.models import dtypes
 from opwright.models.graphs import element_type, nested_graphs, op_name, subgraphs
 from opwright.ops.graph.facts import constant_of, shape_of
 from opwright.rewrites.matching import made_by
-from opwright.rewrites.targets.objections import WrongResult
+from opwright.rewrites.targets.objections import Unavoidable, WrongResult
+
+_EVERY_OP = ()
 
 
 class Fault(NamedTuple):
@@ -27,7 +29,8 @@ def find(runtime: str, node: ir.Node) -> str | None:
 
 @functools.cache
 def _faults_of(runtime: str, op: str) -> list[Fault]:
-    return [fault for fault in FAULTS if fault.runtime == runtime and op in fault.ops]
+    own = (fault for fault in FAULTS if fault.runtime == runtime)
+    return [fault for fault in own if op in fault.ops or fault.ops == _EVERY_OP]
 
 
 def _input(node: ir.Node, position: int) -> ir.Value | None:
@@ -95,7 +98,18 @@ def _reads_outer_values(node: ir.Node) -> bool:
     return any(value is not None and value.graph not in graphs for value in read)
 
 
+def _shares_angles_across_a_batch(node: ir.Node) -> bool:
+    has_one_row = _input(node, 3) is None and _size(_input(node, 1), 0) == 1
+    return has_one_row and _size(_input(node, 0), 0) != 1
+
+
 FAULTS = (
+    Fault(
+        "onnxruntime",
+        ("RotaryEmbedding",),
+        _shares_angles_across_a_batch,
+        WrongResult("onnxruntime fails on a batch of several that share one row of angles"),
+    ),
     Fault(
         "onnxruntime",
         ("Range",),
@@ -174,5 +188,11 @@ FAULTS = (
         ("MeanVarianceNormalization",),
         lambda node: "epsilon" in node.attributes,
         WrongResult("OpenVINO ignores its epsilon"),
+    ),
+    Fault(
+        "openvino",
+        _EVERY_OP,
+        lambda node: any(each.dtype == ir.DataType.DOUBLE for each in node.outputs),
+        Unavoidable("OpenVINO computes float64 in float32"),
     ),
 )

@@ -1,4 +1,4 @@
-"""An objection to a node is its reason, as text. These two kinds are treated differently."""
+"""An objection to a node is its reason, as text. These kinds are treated differently."""
 
 
 class Invalid(str):
@@ -7,3 +7,7 @@ class Invalid(str):
 
 class WrongResult(str):
     """The node runs, but not as ONNX defines it. If no rule mends that, it is only a warning."""
+
+
+class Unavoidable(WrongResult):
+    """Whatever a rule wrote in its place would be as wrong."""

@@ -35,7 +35,9 @@ class Table:
     def _objection_to_loading(self, node: ir.Node, facts: Facts) -> str | None:
         if op_name(node) == "Constant" or (missing := self._missing(node, facts)) is None:
             return None
-        is_folded = self.folds_constants and all(is_tensor(each) and is_constant(each, facts) for each in node.outputs)
+        is_folded = self.folds_constants and all(
+            is_tensor(each) and is_constant(each, facts) for each in node.outputs
+        )
         if is_folded and not _CPU.objection_to_loading(node, facts):
             return None
         if self.expands_functions and bodies.body_is_accepted(

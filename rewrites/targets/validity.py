@@ -16,7 +16,8 @@ from opwright.rewrites.targets.objections import Invalid
 def objection(node: ir.Node, facts: Facts) -> str | None:
     opset = facts.model.opset_imports.get(node.domain, 1)
     schema = schemas.find(node.op_type, opset, node.domain)
-    if schema is None:
+    # Old exporters wrote integer constants before ONNX allowed them, and runtimes take them.
+    if schema is None or (schema.name == "Constant" and opset < 9):
         return None
     layout = len(node.inputs), tuple(node.attributes)
     return (

@@ -127,7 +127,11 @@ def _probe_version(schema: OpSchema, tests: list[NodeTest], passes: Passes) -> d
     # An attribute is not to blame for a test that passes once its operands are constants.
     easiest = _positions(schema, later)
     outcomes = [
-        (test, any(test is each for each in good) or passes(templates.with_constants(test, easiest))) for test in variants
+        (
+            test,
+            any(test is each for each in good) or passes(templates.with_constants(test, easiest)),
+        )
+        for test in variants
     ]
     types = (
         {} if node_of(good[0]).op_type in ("If", "Loop", "Scan") else _types(schema, good, passes)

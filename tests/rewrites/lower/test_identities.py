@@ -82,12 +82,18 @@ def test_a_static_shape_becomes_a_constant(tmp_path):
 @pytest.mark.parametrize("axes", [[0, 1], [-1, 1], [3, 0]])
 def test_unsqueeze_at_axes_that_are_inputs(tmp_path, axes):
     model = parse("g (float[N,2] x, int64[2] axes) => (float[A,B,C,D] y) {y = Unsqueeze(x, axes)}")
-    assert_lowered(tmp_path, model, {"x": FLOATS.reshape(4, 2), "axes": np.array(axes)}, "Unsqueeze")
+    assert_lowered(
+        tmp_path, model, {"x": FLOATS.reshape(4, 2), "axes": np.array(axes)}, "Unsqueeze"
+    )
 
 
 @pytest.mark.parametrize(
     "layout",
-    ["", ", scan_input_axes=[1], scan_input_directions=[1]", ", scan_output_axes=[1], scan_output_directions=[1]"],
+    [
+        "",
+        ", scan_input_axes=[1], scan_input_directions=[1]",
+        ", scan_output_axes=[1], scan_output_directions=[1]",
+    ],
 )
 def test_scan(tmp_path, layout):
     model = parse(

@@ -24,7 +24,9 @@ def has_tensor_outputs(case):
     return all(each.type.HasField("tensor_type") for each in outputs)
 
 
-@pytest.mark.parametrize("case", list(filter(has_tensor_outputs, MENDABLE)), ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", list(filter(has_tensor_outputs, MENDABLE)), ids=lambda case: case.name
+)
 def test_case_matches_on_openvino(case):
     result = opwright.rewrite(case / "model.onnx", "openvino")
     assert_matches(run_on_openvino, result.to_proto(), case)
