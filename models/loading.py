@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import warnings
 from pathlib import Path
 from typing import TypeAlias
 
@@ -10,7 +11,7 @@ import onnx
 import onnx_ir as ir
 import onnx_ir.passes.common
 
-from opwright.models import repairs
+from opwright.models import data_files, limits, repairs
 from opwright.models.errors import InputError
 from opwright.models.graphs import all_graphs, describe, stored_tensors
 
@@ -23,6 +24,7 @@ _IMPOSTORS = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint; export it to ONNX first",
     b"\x80": "a pickle, such as a PyTorch checkpoint; export it to ONNX first",
 }
+_EXPORT_AGAIN = "export the model again"
 
 
 def load(source: ModelSource) -> ir.Model:
@@ -32,43 +34,59 @@ def load(source: ModelSource) -> ir.Model:
     elif isinstance(source, onnx.ModelProto):
         model = _deserialize(source, "the model")
     elif isinstance(source, str | os.PathLike):
-        model = _read(Path(source))
+        model = read(Path(source))
     else:
         raise InputError(f"expected a path, a ModelProto or an ir.Model, not {type(source)}")
-    _check_data_files(model)
+    limits.check_nesting(model)
+    limits.check_calls(model)
+    _check_tensors(model)
+    data_files.resolve(model)
     _order_nodes(model)
     repairs.wrap_string_constants(model)
     return model
 
 
-def _read(path: Path) -> ir.Model:
+def read(path: Path) -> ir.Model:
+    """The model as the file has it, unchecked."""
     try:
-        proto = onnx.load(path, load_external_data=False)
+        if path.stat().st_size > data_files.LARGEST_MODEL_FILE:
+            raise ValueError("too large for protobuf")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The onnxtxt format is experimental")
+            proto = onnx.load(path, load_external_data=False)
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
+        raise InputError(f"cannot read {path}: {error.strerror}; name an ONNX file") from error
     except Exception as error:  # each of ONNX's formats has its own parse error
         raise InputError(f"{path} is {_what_else(path)}") from error
+    if not proto.HasField("graph"):
+        raise InputError(f"{path} is {_what_else(path)}")
     model = _deserialize(proto, str(path))
-    for tensor in stored_tensors(model):
-        if isinstance(tensor, ir.ExternalTensor):
-            tensor.base_dir = path.absolute().parent
+    folder = path.absolute().parent
+    for tensor in data_files.external_tensors(model):
+        tensor.base_dir = folder
     return model
 
 
 def _what_else(path: Path) -> str:
     with path.open("rb") as file:
         start = file.read(64)
+    if not start:
+        return "empty; export or download it again"
     if start[4:8] == b"ORTM":
         return "in onnxruntime's .ort format; use the .onnx file that it was made from"
     known = (kind for magic, kind in _IMPOSTORS.items() if start.lstrip().startswith(magic))
-    return next(known, "not an ONNX model, or is cut short; export or download it again")
+    return next(
+        known, "not an ONNX model, is cut short or is nested too deep; export or download it again"
+    )
 
 
 def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
     if not proto.HasField("graph"):
         raise InputError(f"{label} holds no graph: it is empty or not an ONNX model")
     if proto.graph.sparse_initializer:
-        raise InputError(f"{label} has sparse initializers, which are not supported")
+        raise InputError(
+            f"{label} has sparse initializers, which are not supported; make them dense"
+        )
     with contextlib.suppress(ir.serde.SerdeError):
         return ir.serde.deserialize_model(proto)
     proto = copy.deepcopy(proto)  # it may be the caller's
@@ -79,25 +97,30 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise InputError(f"{label} is malformed: {cause}") from error
+        raise InputError(f"{label} is malformed: {cause}; {_EXPORT_AGAIN}") from error
 
 
-def _check_data_files(model: ir.Model) -> None:
+def _check_tensors(model: ir.Model) -> None:
+    for value in model.graph.inputs:
+        limits.check_rank(value.name, value.shape)
     for tensor in stored_tensors(model):
-        if not isinstance(tensor, ir.ExternalTensor):
-            continue
-        location = Path(tensor.location)
-        if location.is_absolute() or ".." in location.parts:
+        limits.check_rank(tensor.name, tensor.shape)
+        if not _is_whole(tensor):
             raise InputError(
-                f"the data of {tensor.name!r} is outside the model's folder: {location}"
+                f"the data of the tensor {tensor.name!r} does not fit its type and its shape "
+                f"{tensor.shape}; {_EXPORT_AGAIN}"
             )
-        path = Path(tensor.path)
-        if not path.is_file():
-            raise InputError(f"the data file {path} is missing; keep it beside the model")
-        if path.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
-            raise InputError(
-                f"the data file {path} is cut short: {tensor.name!r} lies past its end"
-            )
+
+
+def _is_whole(tensor: ir.TensorProtocol) -> bool:
+    try:
+        if tensor.dtype == ir.DataType.UNDEFINED or min(tensor.shape.numpy(), default=0) < 0:
+            return False
+        if isinstance(tensor, ir.StringTensor):
+            return len(tensor.string_data()) == tensor.size
+        return not isinstance(tensor, ir.serde.TensorProtoTensor) or tensor.numpy() is not None
+    except (ValueError, TypeError, AssertionError):  # onnx_ir asserts that the right field is used
+        return False
 
 
 def _order_nodes(model: ir.Model) -> None:
@@ -112,16 +135,19 @@ def _order_nodes(model: ir.Model) -> None:
                     continue
                 if value.producer() is None:
                     raise InputError(
-                        f"{describe(node)} reads {value.name!r}, which nothing defines"
+                        f"{describe(node)} reads {value.name!r}, which nothing defines; "
+                        + _EXPORT_AGAIN
                     )
                 in_order = False
             defined.update(node.outputs)
         for value in graph.outputs:
             if value not in defined and value.producer() is None:
-                raise InputError(f"nothing defines the output {value.name!r}")
+                raise InputError(f"nothing defines the output {value.name!r}; {_EXPORT_AGAIN}")
     # The walk above cannot tell whether a subgraph reads an outer value too early.
     if not in_order or len(list(all_graphs(model))) > 1:
         try:
             ir.passes.common.TopologicalSortPass()(model)
         except ValueError as error:
-            raise InputError("the graph has a cycle: a node depends on its own output") from error
+            raise InputError(
+                f"the graph has a cycle: a node depends on its own output; {_EXPORT_AGAIN}"
+            ) from error

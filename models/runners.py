@@ -19,6 +19,7 @@ from opwright.models.dtypes import Array, Data
 from opwright.models.errors import RunError
 
 _FATAL_ONLY = 4
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 # Types that onnxruntime does not convert from or to NumPy.
 _EXOTIC_TYPE = re.compile(r"tensor\((bfloat16|float8\w+)\)")
 
@@ -76,8 +77,11 @@ class OnnxRuntimeRunner:
 
 def _open(model: ir.Model | onnx.ModelProto | Path, options: onnxruntime.SessionOptions) -> Any:
     if isinstance(model, ir.Model):
-        if not saving.needs_data_file(model):
-            return _open(ir.serde.serialize_model(model), options)
+        if saving.fits_one_message(model):
+            proto, weights = saving.to_proto_and_folder(model)
+            if weights:
+                options.add_session_config_entry(_WEIGHTS_FOLDER, str(weights))
+            return _open(proto, options)
         with tempfile.TemporaryDirectory(prefix="opwright-") as folder:
             saving.save(model, Path(folder, "model.onnx"))
             return _open(Path(folder, "model.onnx"), options)

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import numpy_helper
 
 from opwright.models import dtypes, files
@@ -70,8 +69,13 @@ def _read(path: Path, graph: ir.Graph, name: str, position: int) -> list[tuple[s
             return [("" if re.fullmatch(r"arr_\d+", key) else key, loaded[key]) for key in loaded]
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error
-    except (ValueError, TypeError, EOFError, DecodeError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path} is not a {suffix} file of plain tensors: {error}") from error
+    except Exception as error:  # NumPy, zipfile, zlib, protobuf and ONNX each have their own
+        # NumPy's message goes on to suggest unpickling the file.
+        cause = "it is pickled or in another format" if "pickle" in str(error) else error
+        raise InputError(
+            f"{path} is not a {suffix} file of plain tensors: {cause}; "
+            "save arrays of numbers or text with numpy.save"
+        ) from error
 
 
 def read_protobuf(path: Path, is_sequence: bool = False) -> tuple[str, Data]:

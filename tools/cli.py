@@ -1,6 +1,7 @@
 """The `opwright` command. Commands import what they need late, so that --help is instant."""
 
 import importlib
+import io
 import os
 import pkgutil
 import sys
@@ -28,6 +29,8 @@ def application() -> typer.Typer:
 
 def main() -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale lacks
     try:
         application()(prog_name="opwright")
     except OpwrightError as error:

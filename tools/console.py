@@ -1,7 +1,9 @@
 """Printing. Names come from files, so they are never taken for markup or terminal codes."""
 
 import json
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TextIO
 
 
@@ -17,6 +19,23 @@ def print_text(text: str, file: TextIO | None = None) -> None:
 
 def print_json(data: Any) -> None:
     print(json.dumps(data, indent=2))
+
+
+@contextmanager
+def working(activity: str) -> Iterator[None]:
+    """On a terminal, show `activity` and the time that it has taken until the block ends."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    ) as progress:
+        progress.add_task(_plain(activity), total=None)
+        yield
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -20,9 +20,11 @@ def main(
     from opwright import pipeline
     from opwright.models import dtypes, loading, tensor_files
 
-    loaded = loading.load(model)
-    runner = pipeline.open_runner(loaded, timeout_seconds=None)
-    _, results = options.first_accepted(runner, options.inputs_to_try(inputs, shape, loaded.graph))
+    with console.working(f"Running {model.name}"):
+        loaded = loading.load(model)
+        runner = pipeline.open_runner(loaded, timeout_seconds=None)
+        attempts = options.inputs_to_try(inputs, shape, loaded.graph)
+        _, results = options.first_accepted(runner, attempts)
     outputs = dict(zip((value.name or "" for value in loaded.graph.outputs), results, strict=True))
     written = tensor_files.write_outputs(outputs, output) if output else []
     summaries = [
