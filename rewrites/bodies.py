@@ -7,7 +7,6 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from opwright.models.graphs import nested_graphs
 from opwright.ops.graph import schemas
 from opwright.ops.graph.builder import Builder, Decline, Value
 from opwright.ops.graph.facts import Facts
@@ -70,7 +69,7 @@ def body_is_accepted(
     g = Builder(facts, node.op_type)
     try:
         body = schema_body(node, facts)
-        if body is None or not fits_opset(body, facts.opset):
+        if body is None or body.opset_imports.get("", 0) > facts.opset:
             return False
         inline_body(g, node, body)
         return not any(objection(each, facts) for each in g.nodes)
@@ -78,15 +77,3 @@ def body_is_accepted(
         return any(value is not None and value.type is None for value in node.inputs)
     finally:
         editing.discard(g.nodes)
-
-
-def fits_opset(body: ir.Function, opset: int) -> bool:
-    """Whether each of the body's ops is the same at `opset` as at the body's own."""
-    own = body.opset_imports.get("", opset)
-    ops = {node.op_type for graph in nested_graphs(body.graph) for node in graph if not node.domain}
-    return all(_version(op, own) == _version(op, opset) for op in ops)
-
-
-def _version(op_type: str, opset: int) -> int | None:
-    schema = schemas.find(op_type, opset)
-    return None if schema is None else schema.since_version

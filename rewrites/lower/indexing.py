@@ -112,3 +112,31 @@ def unsqueeze_as_reshape(g: Site, node: ir.Node) -> Replacement:
     # A new axis takes the size 1 that is put after the old ones.
     sources = g.Where(g.Greater(is_new, 0), g.rank(x), g.Sub(places, new_before))
     return g.Reshape(x, g.Gather(g.Concat(g.Shape(x), [1], axis=0), sources), allowzero=1)
+
+
+@rule(Stage.LOWER, "TopK", order=Order.LATE)
+def top_k_as_unique(g: Site, node: ir.Node) -> Replacement:
+    """Sort a vector of integers with Unique, so that equal ones stay in order."""
+    x = operands(node, 1)[0]
+    if g.dtype(x).kind != "i" or len(g.shape(x) or ()) != 1:
+        return None
+    g.require_opset(11)
+    keys = g.cast(x, dtypes.INT64)
+    keys = g.Sub(-1, keys) if node.attributes.get_int("largest", 1) else keys
+    # One more, which sorts last, because OpenVINO's Unique crashes on an empty input.
+    keys = g.Concat(keys, [np.iinfo(np.int64).max], axis=0)
+    positions = g.Range(0, g.Gather(g.Shape(keys), 0), 1)
+    pairs = g.Concat(g.Unsqueeze(keys, [1]), g.Unsqueeze(positions, [1]), axis=1)
+    order = g.Gather(g.Unique(pairs, axis=0), 1, axis=1)
+    first = g.Slice(order, [0], operands(node, 2)[1], [0])
+    return [g.Gather(x, first), first]
+
+
+@rule(Stage.LOWER, "Compress", order=Order.LATE)
+def compress_as_gather(g: Site, node: ir.Node) -> Replacement:
+    """Write Compress with NonZero and Gather."""
+    x, condition = operands(node, 2)
+    chosen = g.Gather(g.NonZero(condition), 0)
+    if (axis := node.attributes.get_int("axis")) is None:
+        return g.Gather(g.Reshape(x, [-1]), chosen)
+    return g.Gather(x, chosen, axis=axis)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from opwright.models import dtypes
 from opwright.models.graphs import element_type, nested_graphs, op_name, subgraphs
 from opwright.ops.graph.facts import constant_of, shape_of
+from opwright.rewrites.editing import is_read
 from opwright.rewrites.matching import made_by
 from opwright.rewrites.targets.objections import Unavoidable, WrongResult
 
@@ -90,6 +91,12 @@ def _has_window(node: ir.Node) -> bool:
 def _is_floored_remainder_of_floats(node: ir.Node) -> bool:
     dtype = element_type(_input(node, 0))
     return dtype is not None and dtypes.is_float(dtype) and not _attribute(node, "fmod")
+
+
+def _ranks_integers(node: ir.Node) -> bool:
+    """Floats seldom tie, so they are let through."""
+    dtype = element_type(_input(node, 0))
+    return dtype is not None and dtype.kind in "iu" and any(map(is_read, node.outputs[1:]))
 
 
 def _reads_outer_values(node: ir.Node) -> bool:
@@ -175,6 +182,18 @@ FAULTS = (
         ("Mod",),
         _is_floored_remainder_of_floats,
         "OpenVINO has no kernel for floats with fmod=0",
+    ),
+    Fault(
+        "openvino",
+        ("TopK",),
+        _ranks_integers,
+        WrongResult("OpenVINO's TopK does not keep equal values in order"),
+    ),
+    Fault(
+        "openvino",
+        ("Compress",),
+        lambda node: _size(_input(node, 1), 0) is None,
+        "OpenVINO's Compress needs a condition of known length",
     ),
     Fault("openvino", ("Scan",), _reads_outer_values, "OpenVINO's Scan cannot read outer values"),
     Fault(

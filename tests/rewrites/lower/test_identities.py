@@ -108,6 +108,22 @@ def test_scan(tmp_path, layout):
     assert_lowered(tmp_path, model, {"s": x[1], "x": x}, "Scan")
 
 
+@pytest.mark.parametrize("largest", [0, 1])
+def test_top_k_keeps_ties_in_order(tmp_path, largest):
+    model = parse(
+        "g (int32[N] x, int64[1] k) => (int32[K] v, int64[K] i)"
+        f"{{v, i = TopK<largest={largest}>(x, k)}}"
+    )
+    assert_lowered(tmp_path, model, {"x": np.tile(INTEGERS, 3), "k": np.array([20])}, "TopK")
+
+
+@pytest.mark.parametrize(("call", "shape"), [("Compress", "K"), ("Compress<axis=1>", "2,K")])
+def test_compress(tmp_path, call, shape):
+    model = parse(f"g (float[2,4] x, bool[N] c) => (float[{shape}] y) {{y = {call}(x, c)}}")
+    feeds = {"x": FLOATS.reshape(2, 4), "c": np.array([True, False, True])}
+    assert_lowered(tmp_path, model, feeds, "Compress")
+
+
 def test_a_plain_tensor_is_always_there(tmp_path):
     model = parse(
         "g (float[8] x) => (bool there, bool absent, float[8] y)"

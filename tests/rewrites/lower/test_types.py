@@ -15,7 +15,8 @@ def rules_of(result):
 
 def test_bfloat16_is_rounded_after_every_node_as_torch_does():
     model = parse(
-        "g (bfloat16[N] a, bfloat16[N] b) => (bfloat16[N] y) {p = Mul(a, b) s = Add(p, a) y = Sub(s, p)}"
+        "g (bfloat16[N] a, bfloat16[N] b) => (bfloat16[N] y)"
+        "{p = Mul(a, b) s = Add(p, a) y = Sub(s, p)}"
     )
     a, b = np.random.default_rng(0).normal(0, 30, (2, 999)).astype(BFLOAT16)
     left, right = to_torch(a), to_torch(b)

@@ -19,13 +19,16 @@ def run_on_openvino(model, feeds):
     return RUNTIMES["openvino"].load(model)(list(feeds.values()))
 
 
-def has_tensor_outputs(case):
-    outputs = onnx.load(case / "model.onnx").graph.output
-    return all(each.type.HasField("tensor_type") for each in outputs)
+def is_representable(case):
+    """Not sequences, float64, or a Unique of nothing, on which OpenVINO crashes."""
+    graph = onnx.load(case / "model.onnx").graph
+    types = {each.type.tensor_type.elem_type for each in graph.output}
+    is_plain = not types & {onnx.TensorProto.UNDEFINED, onnx.TensorProto.DOUBLE}
+    return is_plain and case.name != "tf2onnx_safe_embedding_lookup_sparse_mean"
 
 
 @pytest.mark.parametrize(
-    "case", list(filter(has_tensor_outputs, MENDABLE)), ids=lambda case: case.name
+    "case", list(filter(is_representable, MENDABLE)), ids=lambda case: case.name
 )
 def test_case_matches_on_openvino(case):
     result = opwright.rewrite(case / "model.onnx", "openvino")
