@@ -7,6 +7,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from opwright.models.graphs import nested_graphs
 from opwright.ops.graph import schemas
 from opwright.ops.graph.builder import Builder, Decline, Value
 from opwright.ops.graph.facts import Facts
@@ -69,7 +70,7 @@ def body_is_accepted(
     g = Builder(facts, node.op_type)
     try:
         body = schema_body(node, facts)
-        if body is None or body.opset_imports.get("", 0) > facts.opset:
+        if body is None or not _is_current(node, body, facts.opset):
             return False
         inline_body(g, node, body)
         return not any(objection(each, facts) for each in g.nodes)
@@ -77,3 +78,13 @@ def body_is_accepted(
         return any(value is not None and value.type is None for value in node.inputs)
     finally:
         editing.discard(g.nodes)
+
+
+def _is_current(node: ir.Node, body: ir.Function, opset: int) -> bool:
+    """ONNX withholds a fixed body, though not a generated one, once one of its ops has changed."""
+    own = body.opset_imports.get("", opset)
+    if not getattr(schemas.find(node.op_type, opset), "has_function", False):
+        return own <= opset
+    ops = {each.op_type for graph in nested_graphs(body.graph) for each in graph}
+    versions = (getattr(schemas.find(op, opset), "since_version", own) for op in ops)
+    return max(versions) <= own <= opset
