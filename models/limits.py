@@ -1,6 +1,7 @@
 """Bounds on a model's structure, past which work on it would crash or never end."""
 
 import graphlib
+from collections.abc import Sized
 
 import onnx_ir as ir
 
@@ -12,7 +13,7 @@ DEEPEST_NESTING = 30  # a few more, and protobuf cannot read the file
 MOST_CALLED_NODES = 2_000_000
 
 
-def check_rank(name: str | None, shape: ir.Shape | None) -> None:
+def check_rank(name: str | None, shape: Sized | None) -> None:
     if shape is not None and len(shape) > HIGHEST_RANK:
         raise InputError(f"{name!r} has {len(shape)} axes, and the limit is {HIGHEST_RANK}")
 
