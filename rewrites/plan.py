@@ -12,6 +12,7 @@ from opwright.ops.graph.schemas import NEWEST_OPSET, OLDEST_OPSET
 from opwright.ops.record import DOMAIN_VERSION
 from opwright.rewrites import embedding, opsets, targets
 from opwright.rewrites.driver import Driver, Log
+from opwright.rewrites.fuse.padding import packing
 from opwright.rewrites.rule import Stage, all_rules
 from opwright.rewrites.targets import Target
 
@@ -20,7 +21,11 @@ _DEFAULT_OPSET = 17
 
 
 def rewrite_in_place(
-    model: ir.Model, target: Target, opset: int | None = None, skipped: Collection[str] = ()
+    model: ir.Model,
+    target: Target,
+    opset: int | None = None,
+    skipped: Collection[str] = (),
+    ignore_padding: bool = False,
 ) -> Log:
     if unknown := set(skipped) - {rule.name for rule in all_rules()}:
         raise InputError(f"there is no rule {min(unknown)!r}; `opwright rules` lists them")
@@ -30,7 +35,7 @@ def rewrite_in_place(
     import_opsets(model, opset)
     facts = Facts(model)
     driver = Driver(facts, target, skipped)
-    opsets.rewrite_at_best_opset(driver, opset, lambda: _run_stages(driver, skipped))
+    opsets.rewrite_at_best_opset(driver, opset, lambda: _run_stages(driver, skipped, ignore_padding))
     facts.restore()
     model.ir_version = min(model.ir_version, target.newest_ir_version)
     _tidy(model, domains_before, functions_before)
@@ -45,7 +50,7 @@ def import_opsets(model: ir.Model, opset: int | None = None) -> None:
     model.opset_imports.setdefault("", opset or _DEFAULT_OPSET)
 
 
-def _run_stages(driver: Driver, skipped: Collection[str]) -> None:
+def _run_stages(driver: Driver, skipped: Collection[str], ignore_padding: bool) -> None:
     facts, model = driver.facts, driver.facts.model
     driver.log.illegal.clear()
     driver.run(model.graph, Stage.RECOGNIZE)
@@ -57,6 +62,11 @@ def _run_stages(driver: Driver, skipped: Collection[str]) -> None:
         # What a lowering writes, attention above all, may be worth fusing too.
         driver.run(model.graph, Stage.FUSE)
         driver.run(model.graph, Stage.LOWER)
+    if driver.target.fuses and packing.RULE.name not in skipped:
+        changes_before = driver.log.changes.total()
+        packing.skip_padded_rows(facts, driver.log, ignore_padding)
+        if driver.log.changes.total() > changes_before:
+            driver.run(model.graph, Stage.LOWER)
     portable = Driver(facts, targets.find(targets.PORTABLE), skipped)
     driver.log.illegal |= embedding.embed_decompositions(portable)
 

@@ -195,6 +195,12 @@ class Facts:
         declared = self._declared.get(value) or value
         return declared.type, declared.shape
 
+    def annotate(self, value: ir.Value, shape: Shape) -> None:
+        """Store a shape in the file, with names of the caller's choosing for its dynamic axes."""
+        self._set_shape(value, shape)
+        self._axes.update(dim for dim in shape or () if isinstance(dim, str))
+        self._declared[value] = _Annotation(value.type, self._presentable(value.shape))
+
     def hand_over(self, old: ir.Value, new: ir.Value) -> None:
         """`new` takes the name of `old`, and with it what the file says of it."""
         self._declared[new] = self._declared.get(old, _Annotation())

@@ -44,7 +44,8 @@ def survey_start(survey: Survey, view: View, batch: int, head: int, block: int) 
 def _first_row(view: View, index: int) -> tuple[int, int]:
     """Where the block behind one row of the survey starts, and how many queries it has."""
     plane, row = index // _blocks(view), index % _blocks(view) * WIDTH
-    return (plane * view.rows + row) * view.columns, min(view.rows - row, WIDTH)
+    start = plane // view.heads * view.batch_stride + plane % view.heads * view.head_stride
+    return start + row * view.row_stride, min(view.rows - row, WIDTH)
 
 
 @jit
@@ -54,7 +55,7 @@ def _survey_mask(survey: Survey, mask: View, invert: bool, keys: int, index: int
         bits = simd.splat(np.uint32(0), LANES)
         for row in range(height):
             flags = read(
-                Row(mask.data, start + row * mask.columns, int(mask.columns > 1)), key, keys - key
+                Row(mask.data, start + row * mask.row_stride, int(mask.columns > 1)), key, keys - key
             )
             # Lanes past the last query repeat it.
             bit = np.uint32((ALL_QUERIES << row) & ALL_QUERIES if row == height - 1 else 1 << row)
@@ -69,7 +70,7 @@ def _survey_bias(survey: Survey, bias: View, keys: int, index: int) -> None:
         peaks, magnitudes = simd.splat(-INFINITY, LANES), simd.splat(ZERO, LANES)
         for row in range(height):
             offsets = read(
-                Row(bias.data, start + row * bias.columns, int(bias.columns > 1)), key, keys - key
+                Row(bias.data, start + row * bias.row_stride, int(bias.columns > 1)), key, keys - key
             )
             peaks = larger(offsets, peaks)
             magnitudes = magnitudes + magnitude(offsets)
@@ -102,15 +103,29 @@ def _survey_rows(view: View) -> int:
 
 
 @jit
-def take_survey(ctx: Context, mask: View, bias: View, invert: bool, keys: int) -> Survey:
+def _blank_survey(ctx: Context, mask: View, bias: View, keys: int) -> Survey:
     stride = (keys + 2 * LANES - 1) // LANES * LANES
-    survey = Survey(
+    return Survey(
         stride,
         scratch(ctx, _survey_rows(mask) * stride, np.uint32),
         scratch(ctx, _survey_rows(bias) * stride, np.float32),
         scratch(ctx, _survey_rows(bias) * stride, np.float32),
     )
-    share = _ELEMENTS_PER_TASK // (min(max(mask.rows, bias.rows), WIDTH) * stride) + 1
+
+
+@jit
+def take_survey(ctx: Context, mask: View, bias: View, invert: bool, keys: int) -> Survey:
+    survey = _blank_survey(ctx, mask, bias, keys)
+    share = _ELEMENTS_PER_TASK // (min(max(mask.rows, bias.rows), WIDTH) * survey.stride) + 1
     tasks = (max(_survey_rows(mask), _survey_rows(bias)) + share - 1) // share
     parallel_for(ctx, _survey_blocks, tasks, (share, survey, mask, bias, invert, keys))
+    return survey
+
+
+@jit
+def take_survey_alone(ctx: Context, mask: View, bias: View, invert: bool, keys: int) -> Survey:
+    """For a task, which cannot start others."""
+    survey = _blank_survey(ctx, mask, bias, keys)
+    everything = max(_survey_rows(mask), _survey_rows(bias))
+    _survey_blocks(ctx, 0, everything, survey, mask, bias, invert, keys)
     return survey

@@ -10,6 +10,7 @@ import numpy as np
 from opwright.models import dtypes
 from opwright.models.dtypes import Array, DType
 from opwright.ops.define import define_op
+from opwright.ops.masked_attention import packed
 from opwright.ops.masked_softmax import definition as softmax
 from opwright.ops.record import Sample
 from opwright.ops.shapes import Dims, Shape, Spec, broadcast, require
@@ -55,7 +56,9 @@ def reference(
     fill: Array,
     mask: Array | None = None,
     bias: Array | None = None,
+    spans: Array | None = None,
     *,
+    first_query: int = 0,
     heads: int = 1,
     kv_heads: int = 1,
     merge_heads: int = 0,
@@ -69,7 +72,18 @@ def reference(
     [batch, tokens, heads * size] with the count in `heads` or `kv_heads`. The result takes the
     first form, or the second if `merge_heads` is set. Consecutive query heads may share a key and
     value head, and axes of size 1 broadcast.
+
+    With `spans`, the batch is packed: the three inputs and the result are [1, tokens, features], and
+    hold only the tokens from `spans[b, 0]` up to `spans[b, 1]` of each sequence, one sequence after
+    another. `mask` and `bias` keep their unpacked positions. If `first_query` is set too, `query`
+    and the result hold only the first token of each span.
     """
+    if spans is not None:
+        modes = {"invert": invert, "fills": fills, "zeroes": zeroes}
+        layout = {"heads": heads, "kv_heads": kv_heads, "merge_heads": merge_heads}
+        parts = packed.sequences(query, key, value, mask, bias, spans, first_query, heads, merge_heads)
+        results = [reference(*part[:3], scale, fill, *part[3:], **layout, **modes) for part in parts]  # type: ignore[arg-type,misc]
+        return np.concatenate(results, axis=1)
     queries = _by_head(query, heads)
     keys, values = (_repeated(_by_head(each, kv_heads), queries.shape[1]) for each in (key, value))
     sizes = queries.shape[3], keys.shape[3]
@@ -105,6 +119,7 @@ def shapes(
     fill: Spec,
     mask: Spec | None,
     bias: Spec | None,
+    spans: Spec | None,
     *,
     heads: int,
     kv_heads: int,
@@ -115,7 +130,7 @@ def shapes(
     keys, values = dims_by_head(key.shape, kv_heads), dims_by_head(value.shape, kv_heads)
     is_grouped = isinstance(queries[1], int) and queries[1] != 1
     shared = [(each[0], 1 if is_grouped else each[1], 1, 1) for each in (keys, values)]
-    extras = [each.shape for each in (mask, bias) if each is not None]
+    extras = [each.shape for each in (mask, bias) if each is not None and spans is None]
     scores = broadcast((*queries[:3], 1), *shared, *extras)
     require(len(scores) == 4, "mask and bias may have rank 4 at most, not {}", len(scores))
     (batch, head_count, tokens, _), size = scores, values[3]
@@ -134,12 +149,19 @@ def decompose(
     fill: Value,
     mask: Value | None,
     bias: Value | None,
+    spans: Value | None,
     *,
+    first_query: int,
     heads: int,
     kv_heads: int,
     merge_heads: int,
     **modes: Any,
 ) -> Value:
+    unpacking = spans and packed.Unpacking(g, spans, first_query)
+    if unpacking:
+        query, key, value = unpacking.query(query), unpacking.rows(key), unpacking.rows(value)
+        mask, bias = unpacking.masking(mask), unpacking.masking(bias)
+        modes["excluded"] = unpacking.excluded_keys()
     queries = _split_heads(g, query, heads)
     keys, values = (_repeat(g, _split_heads(g, each, kv_heads), queries) for each in (key, value))
     scores = g.MatMul(queries, g.Transpose(keys, perm=[0, 1, 3, 2]))
@@ -148,7 +170,8 @@ def decompose(
         width = g.Mul(g.size(result, 1), g.size(result, 3))
         by_token = g.Transpose(result, perm=SWAP_HEADS_AND_TOKENS)
         result = g.Reshape(by_token, g.Concat([0, 0], width, axis=0))
-    return g.cast(result, g.dtype(query))
+    result = g.cast(result, g.dtype(query))
+    return unpacking.pack(result) if unpacking else result
 
 
 def _split_heads(g: Builder, tensor: Value, heads: int) -> Value:
@@ -190,6 +213,13 @@ def samples(random: np.random.Generator, dtype: DType) -> Iterator[Sample]:
         yield Sample(*grouped, scale, zero, heads=6, kv_heads=2, merge_heads=1)
     yield Sample(*tensors((1, 1, 1, 4), (2, 3, 9, 4), (2, 3, 9, 4)), scale, zero, np.eye(9) > 0)
     yield Sample(*tensors((0, 2, 9, 4), (0, 2, 9, 4), (0, 2, 9, 4)), scale, zero)
+    spans, layout = np.array([[0, 41], [3, 4], [9, 30]]), {"heads": 2, "kv_heads": 2, "merge_heads": 1}
+    masking = (scale, np.float32(-9), random.random((3, 1, 50, 50)) < 0.5, random.random(50, np.float32))
+    rows = tensors((1, 63, 16), (1, 63, 16), (1, 63, 10))
+    yield Sample(*rows, *masking, spans, **layout)
+    yield Sample(rows[0][:, :3], *rows[1:], *masking, spans, first_query=1, **layout)
+    yield Sample(*rows, *masking, spans[:2], **layout, raises="the spans cover 42 tokens, not 63")
+    yield Sample(*rows, *masking, spans + 10, **layout, raises="a span ends at 51")
     for shapes_given, message in (
         ([(1, 2, 9, 4), (1, 2, 9, 5), (1, 2, 9, 4)], "but key heads have size 5"),
         ([(1, 2, 9, 4), (1, 2, 9, 4), (1, 2, 8, 4)], "9 keys, but 8 values"),
@@ -202,7 +232,7 @@ def samples(random: np.random.Generator, dtype: DType) -> Iterator[Sample]:
 
 MASKED_ATTENTION = define_op(
     "MaskedAttention",
-    inputs={"query": "T", "key": "T", "value": "T", **softmax.MASKING_INPUTS},
+    inputs={"query": "T", "key": "T", "value": "T", **softmax.MASKING_INPUTS, "spans": np.int64},
     outputs={"y": "T"},
     types={"T": (dtypes.FLOAT32, dtypes.FLOAT16)},
     reference=reference,

@@ -90,7 +90,10 @@ def decompose(
     invert: int,
     fills: str,
     zeroes: str,
+    excluded: Value | None = None,
 ) -> Value:
+    """`excluded` is for MaskedAttention: places that take no part, whatever the fill is."""
+
     def filled(kept: Value | float) -> Value:
         return g.Where(mask, kept, fill) if invert else g.Where(mask, fill, kept)
 
@@ -105,6 +108,8 @@ def decompose(
         logits = g.Add(logits, bias)
     if mask is not None and fills == "sum":
         logits = filled(logits)
+    if excluded is not None:
+        logits = g.Where(excluded, -np.inf, logits)
     # Before opset 13, Softmax also takes in the axes after the given one: there are none.
     result = g.Softmax(logits, axis=-1 if g.opset >= 11 else g.rank(logits) - 1)
     if zeroes == "nan_rows":

@@ -1,0 +1,1 @@
+"""Skipping the rows of a padded batch that cannot affect any output."""
