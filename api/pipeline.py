@@ -14,7 +14,7 @@ from opwright.models import inputs as model_inputs
 from opwright.models import loading, runners, saving, verification
 from opwright.models.compare import TOLERANCES
 from opwright.models.dtypes import FLOAT32, Data
-from opwright.models.errors import IllegalModelError, MismatchError, RunError
+from opwright.models.errors import IllegalModelError, InputError, MismatchError, RunError
 from opwright.models.graphs import all_nodes, describe, nested_graphs, op_name
 from opwright.models.interpreter import Interpreter
 from opwright.models.loading import ModelSource
@@ -59,18 +59,22 @@ def rewrite(
     shapes: Shapes | None = None,
     allow_partial: bool = False,
     allow_narrowing: bool = False,
+    ignore_padding: bool = False,
 ) -> Result:
     """Make a copy of `model` that runs on `target`: "portable", or "cpu" if `fuse` is set.
 
     `target` is a name, the path of a TOML file, or a list of those. `inputs` and `shapes` are as
     for `verify`. Raises IllegalModelError if some node cannot be made to run there, unless
-    `allow_partial` is set, and MismatchError if verification finds a difference.
+    `allow_partial` is set, and MismatchError if verification finds a difference. `ignore_padding`
+    says that outputs' padded rows are not read, so a fused model may give zeros there.
     """
+    if ignore_padding and not fuse:
+        raise InputError("--ignore-padding has an effect only with --fuse")
     chosen = targets.find(target, fuse, allow_narrowing)
     result = loading.load(model)
     original = result.clone() if verify else None
     nodes_before = _node_count(result)
-    log = plan.rewrite_in_place(result, chosen, opset, skip)
+    log = plan.rewrite_in_place(result, chosen, opset, skip, ignore_padding)
     if (illegal := _remaining(log.illegal, log)) and not allow_partial:
         raise IllegalModelError("\n  ".join([f"some nodes cannot run on {chosen.name}:", *illegal]))
     outcome = Verification("unverified", "verification was turned off")
@@ -79,7 +83,7 @@ def rewrite(
         candidates = sessions(result) if must_load else sessions_or_reference(result)
         is_narrowed = any(rule == narrow_types.name for rule, _ in log.changes)
         tolerance = TOLERANCES[FLOAT32] if is_narrowed else None
-        outcome = _compare(original, result, candidates, inputs, shapes, tolerance)
+        outcome = _compare(original, result, candidates, inputs, shapes, tolerance, ignore_padding)
         if outcome.status == "mismatch":
             raise MismatchError(f"the rewritten model is not the same: {outcome.detail}")
     report = Report(
@@ -107,6 +111,7 @@ def verify(
     inputs: Inputs = (),
     shapes: Shapes | None = None,
     tolerance: float | None = None,
+    ignore_padding: bool = False,
 ) -> Verification:
     """Compare two models. The outcome is true only if they ran and agreed.
 
@@ -114,7 +119,8 @@ def verify(
     `shapes` may pin the shape of an input or the size of a named axis.
     """
     first, second = loading.load(original), loading.load(other)
-    return _compare(first, second, sessions_or_reference(second), inputs, shapes, tolerance)
+    candidates = sessions_or_reference(second)
+    return _compare(first, second, candidates, inputs, shapes, tolerance, ignore_padding)
 
 
 def sessions_or_reference(model: ir.Model) -> Openers:
@@ -133,6 +139,7 @@ def _compare(
     inputs: Inputs,
     shapes: Shapes | None,
     tolerance: float | None,
+    ignore_padding: bool,
 ) -> Verification:
     if difference := verification.interface_difference(original.graph, result.graph):
         return Verification("mismatch", difference)
@@ -152,6 +159,7 @@ def _compare(
         given,
         shapes,
         tolerance,
+        ignore_padding,
         locate=lambda *case: divergence.locate(*sides(*case), tolerance),
         agree_at_every_step=lambda *case: divergence.agree_at_every_step(*sides(*case)),
     )

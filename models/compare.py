@@ -1,6 +1,6 @@
 """Strict comparison of results: count, then dtype, then shape, then values."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -83,3 +83,21 @@ def typical_magnitude(values: Array) -> float:
     sample = values.reshape(-1)[:: values.size // _SCALE_SAMPLE_SIZE | 1]
     magnitudes = np.unique(np.abs(sample[np.isfinite(sample) & (sample != 0)]))
     return float(magnitudes[(magnitudes.size - 1) // 2]) if magnitudes.size else 0.0
+
+
+def with_padding_from(expected: Data, actual: Data, feeds: Mapping[str, Data]) -> Data:
+    """`actual`, with the expected values in the rows that are zero because they are padding.
+
+    Rows count as padding if each sequence keeps some, and one input of the shape
+    [batch, tokens], or one that reshapes to it, has the same value at all of them.
+    """
+    if not (isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)):
+        return actual
+    if actual.ndim != 3 or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return actual
+    is_zero = ~actual.any(axis=2)
+    masks = [data for data in feeds.values() if np.size(data) == is_zero.size]
+    is_padding = not is_zero.all(axis=1).any() and any(
+        np.unique(np.reshape(mask, is_zero.shape)[is_zero]).size == 1 for mask in masks
+    )
+    return np.where(is_zero[..., None], expected, actual) if is_padding else actual

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opwright.models import inputs, tensor_files
-from opwright.models.compare import first_difference
+from opwright.models.compare import first_difference, with_padding_from
 from opwright.models.dtypes import Data
 from opwright.models.errors import InputError, RunError
 from opwright.models.graphs import required_inputs
@@ -97,6 +97,7 @@ def compare_models(
     given: Sequence[Feeds] = (),
     shapes: Mapping[str, int | Sequence[int]] | None = None,
     tolerance: float | None = None,
+    ignore_padding: bool = False,
     locate: Locate = lambda *_: None,
     agree_at_every_step: Callable[[Feeds, str, str], bool] = lambda *_: False,
 ) -> Verification:
@@ -130,6 +131,9 @@ def compare_models(
                 actual = candidate(feeds)
             except RunError as error:
                 return _mismatch(label, feeds, f"the result fails: {error}")
+            if ignore_padding:
+                pairs = zip(expected, actual, strict=True)
+                actual = [with_padding_from(*pair, feeds) for pair in pairs]
             if difference := first_difference(actual, expected, names, tolerance):
                 is_near = tolerance is None and not first_difference(actual, expected, (), _NEAR)
                 if is_near and agree_at_every_step(feeds, first_oracle, label):

@@ -34,8 +34,6 @@ class Log:
     """What the target has against each node that no rule could mend."""
     wrong: dict[ir.Node, str] = field(default_factory=dict)
     """The nodes that run there, but not as ONNX defines them, and that no rule could mend."""
-    zeroed_outputs: list[str] = field(default_factory=list)
-    """The outputs whose padded rows now come out as zeros, at the user's request."""
 
     def explanation(self, node: ir.Node) -> str:
         """The objection to a node that remains, and why the rules left it."""

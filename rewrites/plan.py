@@ -35,7 +35,9 @@ def rewrite_in_place(
     import_opsets(model, opset)
     facts = Facts(model)
     driver = Driver(facts, target, skipped)
-    opsets.rewrite_at_best_opset(driver, opset, lambda: _run_stages(driver, skipped, ignore_padding))
+    opsets.rewrite_at_best_opset(
+        driver, opset, lambda: _run_stages(driver, skipped, ignore_padding)
+    )
     facts.restore()
     model.ir_version = min(model.ir_version, target.newest_ir_version)
     _tidy(model, domains_before, functions_before)

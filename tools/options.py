@@ -25,6 +25,10 @@ def _load_ops(modules: list[str] | None) -> list[str] | None:
 
 Model = Annotated[Path, typer.Argument(help="An ONNX model.", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+IgnorePadding = Annotated[
+    bool,
+    typer.Option("--ignore-padding", help="The padded rows of outputs are not read: may be zeros."),
+]
 Ops = Annotated[
     list[str] | None,
     typer.Option(

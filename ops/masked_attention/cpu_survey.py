@@ -55,7 +55,9 @@ def _survey_mask(survey: Survey, mask: View, invert: bool, keys: int, index: int
         bits = simd.splat(np.uint32(0), LANES)
         for row in range(height):
             flags = read(
-                Row(mask.data, start + row * mask.row_stride, int(mask.columns > 1)), key, keys - key
+                Row(mask.data, start + row * mask.row_stride, int(mask.columns > 1)),
+                key,
+                keys - key,
             )
             # Lanes past the last query repeat it.
             bit = np.uint32((ALL_QUERIES << row) & ALL_QUERIES if row == height - 1 else 1 << row)
@@ -70,7 +72,9 @@ def _survey_bias(survey: Survey, bias: View, keys: int, index: int) -> None:
         peaks, magnitudes = simd.splat(-INFINITY, LANES), simd.splat(ZERO, LANES)
         for row in range(height):
             offsets = read(
-                Row(bias.data, start + row * bias.row_stride, int(bias.columns > 1)), key, keys - key
+                Row(bias.data, start + row * bias.row_stride, int(bias.columns > 1)),
+                key,
+                keys - key,
             )
             peaks = larger(offsets, peaks)
             magnitudes = magnitudes + magnitude(offsets)

@@ -73,16 +73,20 @@ def reference(
     first form, or the second if `merge_heads` is set. Consecutive query heads may share a key and
     value head, and axes of size 1 broadcast.
 
-    With `spans`, the batch is packed: the three inputs and the result are [1, tokens, features], and
-    hold only the tokens from `spans[b, 0]` up to `spans[b, 1]` of each sequence, one sequence after
-    another. `mask` and `bias` keep their unpacked positions. If `first_query` is set too, `query`
-    and the result hold only the first token of each span.
+    With `spans`, the batch is packed: the three inputs and the result are [1, tokens, features],
+    and hold only the tokens from `spans[b, 0]` up to `spans[b, 1]` of each sequence, one sequence
+    after another. `mask` and `bias` keep their unpacked positions. If `first_query` is set too,
+    `query` and the result hold only the first token of each span.
     """
     if spans is not None:
         modes = {"invert": invert, "fills": fills, "zeroes": zeroes}
         layout = {"heads": heads, "kv_heads": kv_heads, "merge_heads": merge_heads}
-        parts = packed.sequences(query, key, value, mask, bias, spans, first_query, heads, merge_heads)
-        results = [reference(*part[:3], scale, fill, *part[3:], **layout, **modes) for part in parts]  # type: ignore[arg-type,misc]
+        parts = packed.sequences(
+            query, key, value, mask, bias, spans, first_query, heads, merge_heads
+        )
+        results = [
+            reference(*part[:3], scale, fill, *part[3:], **layout, **modes) for part in parts
+        ]  # type: ignore[arg-type,misc]
         return np.concatenate(results, axis=1)
     queries = _by_head(query, heads)
     keys, values = (_repeated(_by_head(each, kv_heads), queries.shape[1]) for each in (key, value))
@@ -204,6 +208,8 @@ def samples(random: np.random.Generator, dtype: DType) -> Iterator[Sample]:
         return [random_array(random, shape, dtype) for shape in shapes]
 
     scale, zero = np.float32(0.3), np.float32(0)
+    causal = np.float32(-np.inf), np.tri(5, dtype=bool)
+    yield Sample(*tensors(*[(1, 1, 5, 4)] * 3), scale, *causal, invert=1)
     for queries, keys in ((3, 21), (70, 83)):
         operands = tensors((2, 3, queries, 20), (2, 3, keys, 20), (2, 3, keys, 11))
         for inputs, attributes in softmax.masking_samples(random, queries, keys):
@@ -213,8 +219,16 @@ def samples(random: np.random.Generator, dtype: DType) -> Iterator[Sample]:
         yield Sample(*grouped, scale, zero, heads=6, kv_heads=2, merge_heads=1)
     yield Sample(*tensors((1, 1, 1, 4), (2, 3, 9, 4), (2, 3, 9, 4)), scale, zero, np.eye(9) > 0)
     yield Sample(*tensors((0, 2, 9, 4), (0, 2, 9, 4), (0, 2, 9, 4)), scale, zero)
-    spans, layout = np.array([[0, 41], [3, 4], [9, 30]]), {"heads": 2, "kv_heads": 2, "merge_heads": 1}
-    masking = (scale, np.float32(-9), random.random((3, 1, 50, 50)) < 0.5, random.random(50, np.float32))
+    spans, layout = (
+        np.array([[0, 41], [3, 4], [9, 30]]),
+        {"heads": 2, "kv_heads": 2, "merge_heads": 1},
+    )
+    masking = (
+        scale,
+        np.float32(-9),
+        random.random((3, 1, 50, 50)) < 0.5,
+        random.random(50, np.float32),
+    )
     rows = tensors((1, 63, 16), (1, 63, 16), (1, 63, 10))
     yield Sample(*rows, *masking, spans, **layout)
     yield Sample(rows[0][:, :3], *rows[1:], *masking, spans, first_query=1, **layout)

@@ -58,14 +58,21 @@ def sequences(
     operands = (query, key, value)
     check_packing(tuple(x.ndim for x in operands), tuple(len(x) for x in operands), merge_heads)
     check_spans(spans.ravel(), spans.shape, query.shape[1], key.shape[1], bool(first_query))
-    maskings = [None if x is None else x.reshape((1,) * (4 - x.ndim) + x.shape) for x in (mask, bias)]
+    maskings = [
+        None if x is None else x.reshape((1,) * (4 - x.ndim) + x.shape) for x in (mask, bias)
+    ]
     for masking in maskings:
         check_masking((1,) * 4 if masking is None else masking.shape, spans.ravel(), heads)
     offset = 0
     for batch, (start, stop) in enumerate(spans):
         rows = slice(offset, offset + stop - start)
         offset = rows.stop
-        window = [(batch, batch + 1), (0, heads), (start, start + 1 if first_query else stop), (start, stop)]
+        window = [
+            (batch, batch + 1),
+            (0, heads),
+            (start, start + 1 if first_query else stop),
+            (start, stop),
+        ]
         yield [
             query[:, batch : batch + 1] if first_query else query[:, rows],
             key[:, rows],
@@ -89,7 +96,7 @@ def unpack(g: Builder, rows: Value, places: Value, is_kept: Value) -> Value:
     """From [1, packed tokens, features] to [batch, tokens, features], with zeros elsewhere."""
     table = g.Squeeze(rows, [0])
     zeros = g.Expand(np.zeros(1, g.dtype(rows)), g.Concat([1], g.size(table, 1), axis=0))
-    return g.Gather(g.Concat(zeros, table, axis=0), g.Where(is_kept, places, 0))
+    return g.Gather(g.Concat(zeros, table, axis=0), g.Mul(places, g.cast(is_kept, dtypes.INT64)))
 
 
 def rows_of(g: Builder, inside: Value) -> Value:

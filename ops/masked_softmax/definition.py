@@ -143,6 +143,7 @@ def samples(random: np.random.Generator, dtype: DType) -> Iterator[Sample]:
 
     half, zero = np.float32(0.5), np.float32(0)
     x = random_array(random, (2, 3, 21, 83), dtype)
+    yield Sample(x[0, 0, :5, :5], half, np.float32(-np.inf), np.tri(5, dtype=bool), invert=1)
     for inputs, attributes in masking_samples(random, 21, 83):
         yield Sample(x, half, *inputs, **attributes)
     yield Sample(x[0, 0, 0, :1], half, zero, np.eye(5, dtype=bool))

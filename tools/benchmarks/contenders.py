@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,32 +17,46 @@ THREADS = 2
 Model = onnx.ModelProto | Path
 
 
+def _in_turn(calls: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
+    return calls[0] if len(calls) == 1 else lambda: [call() for call in calls]
+
+
 def on_onnxruntime(
-    model: Model, feeds: Mapping[str, Data], with_kernels: bool = False, threads: int = THREADS
+    model: Model,
+    feeds: Mapping[str, Data],
+    with_kernels: bool = False,
+    threads: int = THREADS,
+    later: Sequence[Mapping[str, Data]] = (),
 ) -> Callable[[], Any]:
+    """`later` holds further inputs, for the same session to run after `feeds`."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
     if with_kernels:
         session.register(options)
-    return OnnxRuntimeRunner(model, options).bound_to(feeds)
+    runner = OnnxRuntimeRunner(model, options)
+    return _in_turn([runner.bound_to(each) for each in (feeds, *later)])
 
 
 def on_opwright(model: Model, feeds: Mapping[str, Data]) -> Callable[[], Any]:
     return on_onnxruntime(model, feeds, with_kernels=True)
 
 
-def on_openvino(model: Model, feeds: Mapping[str, Any]) -> Callable[[], Any]:
-    """Compiled for these exact shapes, without copies, and in float32 rather than bfloat16."""
+def on_openvino(
+    model: Model, feeds: Mapping[str, Any], later: Sequence[Mapping[str, Any]] = ()
+) -> Callable[[], Any]:
+    """Without copies, in float32 rather than bfloat16, and for exact shapes if they never vary."""
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     import openvino
 
     core = openvino.Core()
     graph = core.read_model(model if isinstance(model, Path) else model.SerializeToString())
-    graph.reshape({name: list(data.shape) for name, data in feeds.items()})
+    if not later:
+        graph.reshape({name: list(data.shape) for name, data in feeds.items()})
     settings = {"INFERENCE_NUM_THREADS": THREADS, "INFERENCE_PRECISION_HINT": "f32"}
     request = core.compile_model(graph, "CPU", settings).create_infer_request()
-    return functools.partial(request.infer, dict(feeds), share_inputs=True, share_outputs=True)
+    infer = functools.partial(request.infer, share_inputs=True, share_outputs=True)
+    return _in_turn([functools.partial(infer, dict(each)) for each in (feeds, *later)])
 
 
 def on_torch(function: Callable[..., Any], *arrays: Any) -> Callable[[], Any]:

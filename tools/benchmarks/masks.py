@@ -5,6 +5,7 @@ import numpy as np
 from opwright.models.dtypes import Array
 
 STRUCTURED = ("causal", "padding", "window")
+BATCHES_AND_LENGTHS = ((4, 128), (4, 197), (4, 512), (2, 761), (1, 1283), (1, 2048))
 
 
 def mask(kind: str, batch: int, length: int) -> Array:

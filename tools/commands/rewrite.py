@@ -8,6 +8,9 @@ from opwright.tools import console, options
 if TYPE_CHECKING:
     from opwright.report import Report
 
+# A sequence may not load on another runtime, and skipped padding is the largest gain.
+_ALWAYS_EXPLAINED = ("sequence-", "skip-padded-rows")
+
 
 def main(
     model: options.Model,
@@ -21,6 +24,7 @@ def main(
     ] = None,
     opset: Annotated[int | None, typer.Option(help="Convert to this opset.")] = None,
     fuse: Annotated[bool, typer.Option("--fuse", help="Use opwright's kernels.")] = False,
+    ignore_padding: options.IgnorePadding = False,
     skip: Annotated[list[str] | None, typer.Option(metavar="RULE", help="Turn a rule off.")] = None,
     allow_partial: Annotated[
         bool, typer.Option("--allow-partial", help="Write it even if some nodes will not run.")
@@ -54,6 +58,7 @@ def main(
         shapes=options.parse_shapes(shape),
         allow_partial=allow_partial,
         allow_narrowing=allow_narrowing,
+        ignore_padding=ignore_padding,
     )
     result.save(output)
     if json:
@@ -68,8 +73,9 @@ def _print_report(report: "Report", output: Path, verbose: bool) -> None:
         console.print_table(("Rule", "Replaced", "Nodes"), rows)
     else:
         console.print_text("Nothing needed to change.")
-    for declined in report.declined if verbose else ():
-        console.print_text(f"{declined.rule} left {declined.node}: {declined.reason}")
+    for declined in report.declined:
+        if verbose or declined.rule.startswith(_ALWAYS_EXPLAINED):
+            console.print_text(f"{declined.rule} left {declined.node}: {declined.reason}")
     for label, lines in (("Will not run", report.illegal), ("Warning", report.warnings)):
         for line in lines:
             console.print_text(f"{label}: {line}")

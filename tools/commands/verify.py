@@ -16,6 +16,7 @@ def main(
     tolerance: Annotated[
         float | None, typer.Option(min=0, help="For floats, relative. [default: by dtype]")
     ] = None,
+    ignore_padding: options.IgnorePadding = False,
     json: options.Json = False,
     ops: options.Ops = None,
 ) -> None:
@@ -26,7 +27,9 @@ def main(
     from opwright import pipeline
 
     given = options.given_inputs(inputs, original)
-    outcome = pipeline.verify(original, other, given, options.parse_shapes(shape), tolerance)
+    outcome = pipeline.verify(
+        original, other, given, options.parse_shapes(shape), tolerance, ignore_padding
+    )
     if json:
         console.print_json(dataclasses.asdict(outcome))
     else:

@@ -60,7 +60,9 @@ def attended(g: Builder, masking: Masking, vanishing: float) -> Value:
         visible = g.Unsqueeze(visible, list(range(missing)))
     is_seen = g.ReduceMax(visible, [1, 2], keepdims=0)
     all_see = g.ReduceMin(g.ReduceMax(visible, [3], keepdims=0), [1, 2], keepdims=0)
-    return g.Or(g.cast(is_seen, dtypes.BOOL), g.Unsqueeze(g.Equal(g.cast(all_see, dtypes.INT32), 0), [1]))
+    return g.Or(
+        g.cast(is_seen, dtypes.BOOL), g.Unsqueeze(g.Equal(g.cast(all_see, dtypes.INT32), 0), [1])
+    )
 
 
 def _countable(g: Builder, flags: Value) -> Value:

@@ -59,7 +59,6 @@ def skip_padded_rows(facts: Facts, log: Log, ignore_padding: bool) -> None:
         producer.metadata_props[editing.RULE_KEY] = RULE.name
         if old.is_graph_output():
             facts.hand_over(old, new)
-            log.zeroed_outputs.append(new.name or "")
         old.replace_all_uses_with(new, replace_graph_outputs=True)
     editing.remove_unread([*region.nodes, *(node for node, _ in region.exits), *g.nodes])
     graph.sort()
@@ -87,7 +86,8 @@ class _Packer:
         has_begun = g.Greater(g.CumSum(live, np.array(1)), 0)
         self._inside = g.And(has_begun, g.Greater(g.CumSum(live, np.array(1), reverse=1), 0))
         starts, counts = (
-            g.ReduceSum(g.cast(flags, dtypes.INT64), [1]) for flags in (g.Not(has_begun), self._inside)
+            g.ReduceSum(g.cast(flags, dtypes.INT64), [1])
+            for flags in (g.Not(has_begun), self._inside)
         )
         self._spans = g.Concat(starts, g.Add(starts, counts), axis=1)
         self._offsets = g.Reshape(g.CumSum(counts, np.array(0), exclusive=1), [-1])
@@ -124,7 +124,9 @@ class _Packer:
             if node.op_type == "Shape":
                 pairs[node.outputs[0]] = self._shape(node)
         places = packed.places_of(g, self._inside)
-        for value in dict.fromkeys([*self._outputs, *(node.inputs[i] for node, i in self._readers)]):
+        for value in dict.fromkeys(
+            [*self._outputs, *(node.inputs[i] for node, i in self._readers)]
+        ):
             assert value is not None
             if value in self._all_rows:
                 pairs[value] = packed.unpack(g, self._all_rows[value], places, self._is_live)

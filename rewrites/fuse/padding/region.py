@@ -161,7 +161,9 @@ def _is_row_wise(region: Region, node: ir.Node) -> bool:
     if not all(map(region.holds_rows, used)) or not (rows := row_inputs(region, node)):
         return False
     name = op_name(node)
-    others = [shape_of(each) for index, each in enumerate(node.inputs) if each and index not in rows]
+    others = [
+        shape_of(each) for index, each in enumerate(node.inputs) if each and index not in rows
+    ]
     if name == "MatMul":
         return rows == [0] and len(others[0] or ()) == 2
     if not all(shape is not None and set(shape[:-1]) <= {1} for shape in others):

@@ -1,0 +1,158 @@
+"""Packed encoders against eager PyTorch, and the models that must be left alone."""
+
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import opwright
+from tests.support import assert_same, op_types, run_stock, run_with_kernels
+
+WIDTH, LOWEST = 16, torch.finfo(torch.float32).min
+LENGTH = 45
+FILTERS = torch.linspace(-1, 1, 6 * WIDTH).reshape(2, WIDTH, 3)
+POSITIONS = np.arange(LENGTH)
+MASKS = {
+    "right": np.array([[45], [9], [1], [33]]) > POSITIONS,
+    "left": np.array([[0], [9], [44], [33]]) <= POSITIONS,
+    "holes": np.random.default_rng(0).random((4, LENGTH)) < 0.3,
+    "none": np.ones((4, LENGTH), bool),
+    "one wholly padded": np.array([[20], [0], [45], [3]]) > POSITIONS,
+}
+ENDINGS = {
+    "first token": lambda x, mask: x[:, 0].tanh(),
+    "last position": lambda x, mask: x[:, -1],
+    "masked mean": lambda x, mask: (
+        (x * mask[..., None].expand(x.size()).float()).sum(1)
+        / mask.sum(1, keepdim=True).clamp(min=1)
+    ),
+    "masked maximum": lambda x, mask: x.masked_fill(~mask[..., None], -9).amax(1),
+    "all rows": lambda x, mask: x,
+    "unmasked mean": lambda x, mask: x.mean(1),
+    "convolution": lambda x, mask: torch.conv1d(x.transpose(1, 2), FILTERS)[..., 0],
+}
+
+
+class Encoder(torch.nn.Module):
+    def __init__(self, ending, fill):
+        super().__init__()
+        self.ending, self.fill = ENDINGS[ending], fill
+        self.projections = torch.nn.ModuleList(torch.nn.Linear(WIDTH, 3 * WIDTH) for _ in range(2))
+        self.mixes = torch.nn.ModuleList(torch.nn.Linear(WIDTH, WIDTH) for _ in range(2))
+        self.norm = torch.nn.LayerNorm(WIDTH)
+
+    def forward(self, x, mask):
+        batch, tokens, _ = x.shape
+        for project, mix in zip(self.projections, self.mixes, strict=True):
+            query, key, value = (
+                part.view(batch, tokens, 4, 4).transpose(1, 2)
+                for part in project(x).split(WIDTH, -1)
+            )
+            scores = query @ key.transpose(2, 3) / 2
+            if self.fill == "additive":
+                scores = scores + (1 - mask[:, None, None].float()) * LOWEST
+            else:
+                scores = scores.masked_fill(~mask[:, None, None], self.fill)
+            mixed = (scores.softmax(-1) @ value).transpose(1, 2).reshape(batch, tokens, WIDTH)
+            x = self.norm(x + torch.nn.functional.gelu(mix(mixed)))
+        return self.ending(x, mask)
+
+
+def exported(ending, folder, fill=LOWEST, opset=17):
+    torch.manual_seed(0)
+    module, path = Encoder(ending, fill).eval(), folder / "model.onnx"
+    example = (torch.randn(2, 7, WIDTH), torch.ones(2, 7, dtype=torch.bool))
+    axes = {name: {0: "batch", 1: "tokens"} for name in ("x", "mask")}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            module,
+            example,
+            path,
+            input_names=list(axes),
+            dynamic_axes=axes,
+            dynamo=False,
+            opset_version=opset,
+        )
+    return module, path
+
+
+def feeds_and_result(module, mask):
+    x = np.random.default_rng(1).standard_normal((4, LENGTH, WIDTH), np.float32)
+    with torch.no_grad():
+        return {"x": x, "mask": mask}, module(torch.from_numpy(x), torch.from_numpy(mask)).numpy()
+
+
+def is_packed(result):
+    return any(change.rule == "skip-padded-rows" for change in result.report.changes)
+
+
+@pytest.mark.parametrize(
+    ("ending", "fill", "opset"),
+    [
+        ("first token", LOWEST, 17),
+        ("first token", "additive", 11),
+        ("last position", "additive", 20),
+        ("masked mean", -np.inf, 17),
+        ("masked maximum", LOWEST, 13),
+    ],
+)
+def test_any_mask_gives_the_originals_result(ending, fill, opset, tmp_path):
+    module, path = exported(ending, tmp_path, fill, opset)
+    result = opwright.rewrite(path, fuse=True)
+    assert is_packed(result)
+    assert result.report.opset == opset
+    proto = result.to_proto()
+    onnx.checker.check_model(proto, full_check=True)
+    assert opwright.rewrite(proto, fuse=True, verify=False).to_proto() == proto
+    for mask in MASKS.values():
+        feeds, expected = feeds_and_result(module, mask)
+        assert_same(run_with_kernels(proto, feeds), [expected], 1e-5)
+        assert_same(run_stock(proto, feeds), [expected], 1e-5)
+
+
+def test_only_the_live_rows_and_at_last_only_the_first_are_computed(tmp_path):
+    module, path = exported("first token", tmp_path)
+    model = opwright.rewrite(path, fuse=True, verify=False).to_proto()
+    products = [node.output[0] for node in model.graph.node if node.op_type == "MatMul"]
+    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, products))
+    outputs = run_with_kernels(model, feeds_and_result(module, MASKS["right"])[0])
+    assert [output.shape[:2] for output in outputs[1:]] == [(1, 88)] * 3 + [(1, 4)]
+
+
+def test_a_nan_behind_the_mask_spoils_what_it_spoiled_before(tmp_path):
+    module, path = exported("first token", tmp_path)
+    feeds, _ = feeds_and_result(module, MASKS["right"])
+    feeds["x"][1, 40, 0] = np.nan
+    expected = run_stock(path, feeds)
+    assert np.isnan(expected[0]).any(axis=1).tolist() == [False, True, False, False]
+    assert_same(run_with_kernels(opwright.rewrite(path, fuse=True), feeds), expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("ending", "fill", "ignore_padding", "reason"),
+    [
+        ("all rows", LOWEST, False, "--ignore-padding"),
+        ("unmasked mean", LOWEST, True, "ReduceMean node '/ReduceMean' reads the padded rows"),
+        ("convolution", LOWEST, True, "reads the padded rows"),
+        ("first token", -10000, False, "a fill of -10000 may not"),
+    ],
+)
+def test_without_a_proof_the_rows_stay(ending, fill, ignore_padding, reason, tmp_path):
+    _, path = exported(ending, tmp_path, fill)
+    result = opwright.rewrite(path, fuse=True, ignore_padding=ignore_padding)
+    assert not is_packed(result)
+    assert op_types(result).count("MaskedAttention") == 2
+    assert any(reason in declined.reason for declined in result.report.declined)
+
+
+def test_ignored_padding_comes_out_as_zeros(tmp_path):
+    module, path = exported("all rows", tmp_path, -10000)
+    result = opwright.rewrite(path, fuse=True, ignore_padding=True)
+    assert result.report.verification
+    for kind in ("right", "left", "holes", "none"):
+        feeds, expected = feeds_and_result(module, MASKS[kind])
+        assert_same(run_with_kernels(result, feeds), [expected * MASKS[kind][..., None]], 1e-5)
+    assert opwright.verify(path, result.model, ignore_padding=True)
+    assert opwright.verify(path, result.model).status == "mismatch"

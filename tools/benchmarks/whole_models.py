@@ -1,0 +1,105 @@
+"""The contenders for a pretrained model."""
+
+import functools
+import logging
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opwright import pipeline
+from opwright.models.dtypes import Array
+from opwright.tools.benchmarks import pretrained
+from opwright.tools.benchmarks.contenders import on_onnxruntime, on_openvino, on_opwright, on_torch
+from opwright.tools.benchmarks.results import OURS
+from opwright.tools.benchmarks.timing import Contender
+
+PEERS = ("onnxruntime", "its optimiser", "OpenVINO", "PyTorch")
+_OPTIMISER_TYPES = {"distilgpt2": "gpt2", "t5": "t5"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`name` is a key of `pretrained.MODELS`, or a published file."""
+
+    name: str
+    folder: Path
+
+    @property
+    def is_published(self) -> bool:
+        return self.name.endswith(".onnx")
+
+    @functools.cached_property
+    def original(self) -> Path:
+        return (pretrained.published if self.is_published else pretrained.exported)(self.name)
+
+    def fused(self, **options: Any) -> Path:
+        path = self.folder / f"fused{'-'.join(options)}.onnx"
+        if not path.exists():
+            pipeline.rewrite(self.original, fuse=True, verify=False, **options).save(path)
+        return path
+
+    @functools.cached_property
+    def optimised(self) -> Path:
+        from onnxruntime.transformers import optimizer
+
+        logging.disable(logging.WARNING)
+        model = optimizer.optimize_model(
+            str(self.original), _OPTIMISER_TYPES.get(self.name, "bert")
+        )
+        model.save_model_to_file(str(self.folder / "optimised.onnx"))
+        return self.folder / "optimised.onnx"
+
+    @functools.cached_property
+    def module(self) -> Any:
+        return pretrained.MODELS["minilm" if self.is_published else self.name].module()
+
+    def inputs(self, batch: int, length: int, padded: bool = True) -> dict[str, Array]:
+        feeds = pretrained.MODELS["minilm" if self.is_published else self.name].inputs(
+            batch, length
+        )
+        if not padded:
+            feeds |= pretrained.text_inputs(batch, length, padded=False)
+        if self.is_published:
+            feeds["token_type_ids"] = np.zeros((batch, length), np.int64)
+        return feeds
+
+    def contenders(
+        self, feeds: Mapping[str, Array], batches: Sequence[Mapping[str, Array]] = ()
+    ) -> dict[str, Contender]:
+        """With `batches`, the peers run those in turn instead of `feeds`."""
+        first, *later = batches or [feeds]
+        arguments = [
+            [each[name] for name in each if name != "token_type_ids"] for each in (first, *later)
+        ]
+
+        def pytorch() -> Callable[[], object]:
+            calls = [on_torch(self.module, *each) for each in arguments]
+            return lambda: [call() for call in calls]
+
+        entrants = (
+            partial(on_opwright, self.fused(), feeds),
+            partial(on_onnxruntime, self.original, first, later=later),
+            partial(on_onnxruntime, self.optimised, first, later=later),
+            partial(on_openvino, self.original, first, later=later),
+            pytorch,
+        )
+        return dict(zip((OURS, *PEERS), entrants, strict=True))
+
+    def error(self, feeds: Mapping[str, Array]) -> float:
+        """The largest difference from stock onnxruntime, over the largest output."""
+        ours, stock = (
+            on_opwright(self.fused(), feeds)()[0],
+            on_onnxruntime(self.original, feeds)()[0],
+        )
+        return float(abs(ours - stock).max() / abs(stock).max())
+
+
+def entries(names: Sequence[str]) -> Iterator[Entry]:
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            yield Entry(name, Path(folder))
