@@ -117,9 +117,12 @@ def is_in_use(data_file: Path) -> bool:
 
 
 def _refers_to(path: Path, data_file: Path) -> bool:
-    if path.samefile(data_file):
-        return True
-    if path.suffix == ".data" or not 0 < path.stat().st_size <= LARGEST_MODEL_FILE:
+    return path.samefile(data_file) or (path.suffix != ".data" and mentions(path, data_file.name))
+
+
+def mentions(path: Path, text: str) -> bool:
+    """Whether a file that may be a model holds `text`. Much quicker than parsing it."""
+    if not path.is_file() or not 0 < path.stat().st_size <= LARGEST_MODEL_FILE:
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-        return contents.find(os.fsencode(data_file.name)) >= 0
+        return contents.find(os.fsencode(text)) >= 0

@@ -1,6 +1,12 @@
 """Errors that a user can act on. Any other exception out of opwright is a bug in it."""
 
 
+def root_cause(error: BaseException) -> BaseException:
+    while error.__cause__:
+        error = error.__cause__
+    return error
+
+
 class OpwrightError(Exception):
     """The base of every error below."""
 

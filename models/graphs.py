@@ -46,7 +46,7 @@ def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
         for node in graph:
             for attribute in node.attributes.values():
                 if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                    yield attribute.as_tensor()
+                    yield attribute.value
 
 
 def required_inputs(graph: ir.Graph) -> list[ir.Value]:

@@ -12,8 +12,8 @@ import onnx_ir as ir
 import onnx_ir.passes.common
 
 from opwright.models import data_files, limits, repairs
-from opwright.models.errors import InputError
-from opwright.models.graphs import all_graphs, describe, stored_tensors
+from opwright.models.errors import InputError, root_cause
+from opwright.models.graphs import all_graphs, all_nodes, describe, stored_tensors
 
 ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
@@ -38,6 +38,7 @@ def load(source: ModelSource) -> ir.Model:
     else:
         raise InputError(f"expected a path, a ModelProto or an ir.Model, not {type(source)}")
     limits.check_nesting(model)
+    _check_names(model)
     limits.check_calls(model)
     _check_tensors(model)
     data_files.resolve(model)
@@ -94,10 +95,15 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
     try:
         return ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        raise InputError(f"{label} is malformed: {cause}; {_EXPORT_AGAIN}") from error
+        raise InputError(f"{label} is malformed: {root_cause(error)}; {_EXPORT_AGAIN}") from error
+
+
+def _check_names(model: ir.Model) -> None:
+    """Protobuf hands over text that is not UTF-8 as bytes."""
+    for node in all_nodes(model):
+        values = (value.name for value in node.outputs)
+        if bytes in map(type, (node.op_type, node.domain, node.name, *node.attributes, *values)):
+            raise InputError(f"a node has a name that is not UTF-8; {_EXPORT_AGAIN}")
 
 
 def _check_tensors(model: ir.Model) -> None:

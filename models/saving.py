@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from opwright.models import data_files, files, loading
 from opwright.models.data_files import Replacements, external_tensors, relocated
-from opwright.models.errors import InputError
+from opwright.models.errors import InputError, root_cause
 from opwright.models.graphs import all_nodes, stored_tensors
 
 # Protobuf stops at 2 GiB, and the nodes need some of that.
@@ -59,7 +59,7 @@ def _save(model: ir.Model, path: Path) -> None:
             staying if len(staying) == len(large) else _write_data(large, new_data, path, ours)
         )
         moved = _with_the_rest_loaded(model, dict(zip(map(id, large), outside, strict=True)))
-        _write_model(to_proto(model, moved), new_model)
+        _write_model(_serialize(model, moved), new_model)
         if new_data.exists():
             files.publish(new_data, Path(outside[0].path))
         files.publish(new_model, path)
@@ -73,9 +73,15 @@ def _save(model: ir.Model, path: Path) -> None:
 
 def to_proto(model: ir.Model, moved: Replacements | None = None) -> onnx.ModelProto:
     """With every weight inside it, bar those whose ids `moved` maps to a place in a data file."""
-    originals = data_files.swap_tensors(model, _with_the_rest_loaded(model, moved or {}))
+    return _serialize(model, _with_the_rest_loaded(model, moved or {}))
+
+
+def _serialize(model: ir.Model, replacements: Replacements) -> onnx.ModelProto:
+    originals = data_files.swap_tensors(model, replacements)
     try:
         return ir.serde.serialize_model(model)
+    except ir.serde.SerdeError as error:
+        raise InputError(f"the model cannot be stored as ONNX: {root_cause(error)}") from error
     finally:
         data_files.swap_tensors(model, originals)
 
@@ -102,6 +108,8 @@ def _belongs_outside(tensor: ir.TensorProtocol) -> bool:
 
 def _data_files_of(path: Path) -> set[Path]:
     """Those of the model that is about to be replaced, if there is one."""
+    if not data_files.mentions(path, "location"):  # the key by which a tensor names its file
+        return set()
     try:
         named = {Path(tensor.path) for tensor in external_tensors(loading.read(path))}
     except InputError:

@@ -1,5 +1,6 @@
 """The `opwright` command. Commands import what they need late, so that --help is instant."""
 
+import gc
 import importlib
 import io
 import os
@@ -29,6 +30,8 @@ def application() -> typer.Typer:
 
 def main() -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    # A large graph is millions of objects that all stay alive, so collecting often finds nothing.
+    gc.set_threshold(100_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale lacks
     try:

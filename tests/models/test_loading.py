@@ -85,6 +85,7 @@ BAD_BYTES = {
     "cut short": parse(SELECT).SerializeToString()[:60],
     "git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n",
     "a web page": b"\n<!DOCTYPE html><html></html>",
+    "not UTF-8": parse(SELECT).SerializeToString().replace(b"Where", b"Wh\xffre"),
     "a pickle": pickle.dumps(Trap()),
 }
 BAD_MODELS = {
@@ -104,6 +105,13 @@ BAD_MODELS = {
 def test_files_that_are_no_model(refused_by_all, tmp_path, cause):
     (tmp_path / "model.onnx").write_bytes(BAD_BYTES[cause])
     refused_by_all(cause, "model.onnx")
+
+
+def test_a_damaged_description(refused, tmp_path):
+    model = parse(SELECT)
+    model.doc_string = "text"
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString().replace(b"text", b"t\xffxt"))
+    refused("cannot be stored", "rewrite", "m.onnx", "-o", "out.onnx")
 
 
 def test_a_missing_file_and_a_folder(refused_by_all):
