@@ -95,7 +95,7 @@ def with_padding_from(expected: Data, actual: Data, feeds: Mapping[str, Data]) -
         return actual
     if actual.ndim != 3 or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return actual
-    is_zero = ~actual.any(axis=2)
+    is_zero = np.asarray(~actual.any(axis=2))
     masks = [data for data in feeds.values() if np.size(data) == is_zero.size]
     is_padding = not is_zero.all(axis=1).any() and any(
         np.unique(np.reshape(mask, is_zero.shape)[is_zero]).size == 1 for mask in masks

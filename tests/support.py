@@ -1,5 +1,7 @@
 """What the tests share. The comparison here is independent of the product's own."""
 
+import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +17,8 @@ from onnx import numpy_helper
 import opwright
 from opwright.models.runners import OnnxRuntimeRunner, quiet_options
 
-CASES = Path(__file__).parent / "cases"
+ROOT = Path(__file__).parents[1]
+CASES = ROOT / "tests/cases"
 
 
 def parse(text, opset=18, ir_version=10, domains=()):
@@ -43,8 +46,6 @@ def run_with_kernels(model, feeds):
 
 def kernels_that_ran(model, feeds, folder):
     """The op of each node that onnxruntime's own profiler saw."""
-    import json
-
     options = onnxruntime.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
     session = opwright.InferenceSession(as_proto(model).SerializeToString(), options)
@@ -107,6 +108,10 @@ def from_torch(tensor):
     if tensor.dtype == torch.bfloat16:
         return tensor.contiguous().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     return tensor.numpy()
+
+
+def snippets(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def cli(*arguments, cwd=None):

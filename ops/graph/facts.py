@@ -115,7 +115,7 @@ class Facts:
         self._axes = {str(dim) for value in model.graph.inputs for dim in value.shape or ()} - {
             "None"
         }
-        self._symbols = Symbols(self._context)
+        self._symbols = Symbols(self._context, self._axes)
         self._context.reserve_symbol_names(self._axes)
         for value in model.graph.inputs:
             self._remember(value)

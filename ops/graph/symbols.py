@@ -3,7 +3,7 @@
 Each refinement runs after the library's rule for the op, and adds only what is certain.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 import onnx_ir as ir
@@ -14,8 +14,9 @@ Size = int | ir.SymbolicDim
 
 
 class Symbols:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, input_axes: Set[str]) -> None:
+        self._context, self._input_axes = context, input_axes
+        self._joined: dict[frozenset[str], Size] = {}
         # An axis that was sliced to `[:n]` has size min(n, its own), and here maps to n.
         self._requested: dict[str | None, Size] = {}
         self._refinements: dict[str, Callable[[ir.Node], None]] = {
@@ -77,18 +78,25 @@ class Symbols:
             self._requested[sliced.value] = ends[0]
 
     def _broadcast(self, node: ir.Node) -> None:
-        """min(n, length) broadcasts against n only if it is n."""
+        """Where two different symbols meet, the library simply keeps the first."""
         (result,) = node.outputs
-        if not self._requested or result.shape is None:
-            return
-        shapes: list[Any] = [value and value.shape and list(value.shape) for value in node.inputs]
+        shapes: list[Any] = [value and value.shape for value in node.inputs]
         if node.op_type == "Expand":
             shapes[1] = self._sizes(node.inputs[1])
+        if result.shape is None or all(shape == result.shape for shape in shapes):
+            return
         dims = list(result.shape)
         for axis in range(-len(dims), 0):
-            requested = self._requested.get(getattr(dims[axis], "value", ""))
-            if any(shape and len(shape) >= -axis and shape[axis] == requested for shape in shapes):
-                dims[axis] = dims[axis] if requested is None else requested
+            if not isinstance(dim := dims[axis], ir.SymbolicDim):
+                continue
+            met = [shape[axis] for shape in shapes if shape and len(shape) >= -axis]
+            names = {str(each) for each in met if isinstance(each, ir.SymbolicDim)}
+            # min(n, length) broadcasts against n only if it is n.
+            if (requested := self._requested.get(dim.value)) is not None and requested in met:
+                dims[axis] = requested
+            elif len(names & self._input_axes) > 1:  # either may be the one that is 1
+                key = frozenset(names)
+                dims[axis] = self._joined.setdefault(key, self._context.new_symbolic_dim())
         result.shape = ir.Shape(dims)
 
     def _where(self, node: ir.Node) -> None:

@@ -78,15 +78,13 @@ def reference(
     after another. `mask` and `bias` keep their unpacked positions. If `first_query` is set too,
     `query` and the result hold only the first token of each span.
     """
+    modes: dict[str, Any] = {"invert": invert, "fills": fills, "zeroes": zeroes}
     if spans is not None:
-        modes = {"invert": invert, "fills": fills, "zeroes": zeroes}
-        layout = {"heads": heads, "kv_heads": kv_heads, "merge_heads": merge_heads}
+        modes |= {"heads": heads, "kv_heads": kv_heads, "merge_heads": merge_heads}
         parts = packed.sequences(
             query, key, value, mask, bias, spans, first_query, heads, merge_heads
         )
-        results = [
-            reference(*part[:3], scale, fill, *part[3:], **layout, **modes) for part in parts
-        ]  # type: ignore[arg-type,misc]
+        results = [reference(q, k, v, scale, fill, m, b, **modes) for q, k, v, m, b in parts]
         return np.concatenate(results, axis=1)
     queries = _by_head(query, heads)
     keys, values = (_repeated(_by_head(each, kv_heads), queries.shape[1]) for each in (key, value))
@@ -94,9 +92,7 @@ def reference(
     require(sizes[0] == sizes[1], "query heads have size {}, but key heads have size {}", *sizes)
     broadcast(queries.shape[:2], keys.shape[:2], values.shape[:2])
     scores = queries @ keys.swapaxes(2, 3)
-    weights = softmax.reference(
-        scores, scale, fill, mask, bias, invert=invert, fills=fills, zeroes=zeroes
-    )
+    weights = softmax.reference(scores, scale, fill, mask, bias, **modes)
     require(weights.ndim == 4, "mask and bias may have rank 4 at most, not {}", weights.ndim)
     counts = weights.shape[3], values.shape[2]
     require(counts[0] == counts[1], "there are {} keys, but {} values", *counts)
@@ -219,10 +215,8 @@ def samples(random: np.random.Generator, dtype: DType) -> Iterator[Sample]:
         yield Sample(*grouped, scale, zero, heads=6, kv_heads=2, merge_heads=1)
     yield Sample(*tensors((1, 1, 1, 4), (2, 3, 9, 4), (2, 3, 9, 4)), scale, zero, np.eye(9) > 0)
     yield Sample(*tensors((0, 2, 9, 4), (0, 2, 9, 4), (0, 2, 9, 4)), scale, zero)
-    spans, layout = (
-        np.array([[0, 41], [3, 4], [9, 30]]),
-        {"heads": 2, "kv_heads": 2, "merge_heads": 1},
-    )
+    spans = np.array([[0, 41], [3, 4], [9, 30]])
+    layout: dict[str, Any] = {"heads": 2, "kv_heads": 2, "merge_heads": 1}
     masking = (
         scale,
         np.float32(-9),

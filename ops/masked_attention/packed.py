@@ -53,7 +53,7 @@ def sequences(
     first_query: int,
     heads: int,
     merge_heads: int,
-) -> Iterator[list[Array | None]]:
+) -> Iterator[list[Any]]:
     """The query, key, value, mask and bias of each sequence."""
     operands = (query, key, value)
     check_packing(tuple(x.ndim for x in operands), tuple(len(x) for x in operands), merge_heads)

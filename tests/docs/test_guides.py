@@ -2,25 +2,19 @@
 
 import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 import onnx
 
-from tests.support import CASES, assert_same, cli, data_sets, python, run_stock
+from tests.support import CASES, assert_same, cli, data_sets, python, run_stock, snippets
 
-DOCS = Path(__file__).parents[2] / "docs"
 GRID_SAMPLER = CASES / "user_ops" / "vendor_grid_sampler"
-
-
-def snippets(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
 
 
 def save_files(page, folder):
     """Save the snippets that start with a file's name, and return the others as one script."""
     scripts = []
-    for snippet in snippets(page, "python"):
+    for snippet in snippets(f"docs/{page}", "python"):
         if named := re.match(r"# (\S+\.py)\n", snippet):
             (folder / named[1]).parent.mkdir(parents=True, exist_ok=True)
             (folder / named[1]).write_text(snippet)
@@ -34,7 +28,7 @@ def test_writing_an_op(tmp_path, monkeypatch):
     script = save_files("writing-an-op.md", tmp_path)
     shutil.copy(GRID_SAMPLER / "model.onnx", tmp_path)
     monkeypatch.chdir(tmp_path)
-    (commands,) = snippets("writing-an-op.md", "sh")
+    (commands,) = snippets("docs/writing-an-op.md", "sh")
     for command in commands.splitlines():
         done = cli(*command.split()[1:])
         assert done.returncode == 0, done.stderr
