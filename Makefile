@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow lint format bench conformance table clean
+.PHONY: demo test test-slow test-long lint format bench conformance table clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -26,6 +26,9 @@ test: $(VENV)/has-test
 
 test-slow: $(VENV)/has-test
 	$(BIN)/pytest -m slow
+
+test-long: $(VENV)/has-test
+	HYPOTHESIS_PROFILE=long NUMBA_BOUNDSCHECK=1 $(BIN)/pytest --timeout 0 tests/ops tests/api/test_random_graphs.py
 
 # mypy and import-linter need the folders laid out as they are installed.
 lint: $(VENV)/has-lint

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,6 +37,8 @@ _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 _NO_LAST_VERSION = 2**31 - 1
 # `opwright.InferenceSession` runs these through onnxruntime-extensions.
 EXTENSIONS_DOMAIN = "ai.onnx.contrib"
+
+_BODIES_THAT_RUN: weakref.WeakKeyDictionary[Facts, dict[object, bool]] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -139,10 +142,17 @@ class OnnxRuntimeCpu:
         if schema is None or node.domain not in _STANDARD_DOMAINS:
             return self._objection_to_foreign_node(node, schema)
         objection = _objection_to_types(schema, opset, signature_of(schema, node))
-        # Without a kernel, onnxruntime runs the op's function body.
-        if objection and bodies.body_is_accepted(node, facts, self.objection_to_loading):
-            return None
-        return objection
+        return None if objection and self._runs_its_body(node, facts, schema) else objection
+
+    def _runs_its_body(self, node: ir.Node, facts: Facts, schema: OpSchema) -> bool:
+        """Without a kernel, onnxruntime runs the op's function body."""
+        inputs = [each and (each.type, each.shape and len(each.shape)) for each in node.inputs]
+        outputs = [bool(each.name) for each in node.outputs]
+        key = schema, facts.opset, repr((inputs, outputs, [*node.attributes.values()]))
+        answers = _BODIES_THAT_RUN.setdefault(facts, {})
+        if key not in answers:
+            answers[key] = bodies.body_is_accepted(node, facts, self.objection_to_loading)
+        return answers[key]
 
     def _objection_to_foreign_node(self, node: ir.Node, schema: OpSchema | None) -> str | None:
         if (node.domain, node.op_type) not in registry(_PROVIDER):

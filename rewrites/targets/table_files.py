@@ -63,7 +63,7 @@ def _table(data: dict[str, Any], default_name: str) -> Table:
         raise ValueError(f"the first of the opsets must be from 1 to {schemas.NEWEST_OPSET}")
     types = _type_names(data["types"], "types") if "types" in data else None
     return Table(
-        _typed(data.get("name", default_name), str, "name"),
+        _typed(data.get("name", ""), str, "name") or default_name,
         _typed(data.get("description", "described by its own file"), str, "description"),
         range(opsets[0], min(opsets[-1], schemas.NEWEST_OPSET) + 1),
         _typed(data.get("ir_version", onnx.IR_VERSION), int, "ir_version"),

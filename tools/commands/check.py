@@ -23,7 +23,8 @@ def main(
     """List every node that will not run on a target, and whether rewrite mends it."""
     from opwright.legality import check
 
-    result = check(model, target)
+    with console.working(f"Checking {model.name}"):
+        result = check(model, target)
     if json:
         console.print_json(result.as_dict())
     else:
@@ -57,8 +58,8 @@ def _print_check(result: "Check") -> None:
         if not found:
             console.print_text(f"{name}: every node runs.")
         else:
-            extent = "all" if all(each.mended for each in found) else "not all"
-            console.print_text(f"{name}: will not run as it is; rewrite mends {extent} of it.")
+            verb = "mends" if all(each.mended for each in found) else "cannot mend"
+            console.print_text(f"{name}: will not run as it is; rewrite {verb} all of it.")
 
 
 def _cell(findings: "list[Finding]") -> str:

@@ -47,20 +47,22 @@ def main(
     """Rewrite a model so that it runs on a target."""
     from opwright import pipeline
 
-    result = pipeline.rewrite(
-        model,
-        target,
-        fuse,
-        opset,
-        verify,
-        skip=skip or (),
-        inputs=options.given_inputs(inputs, model),
-        shapes=options.parse_shapes(shape),
-        allow_partial=allow_partial,
-        allow_narrowing=allow_narrowing,
-        ignore_padding=ignore_padding,
-    )
-    result.save(output)
+    with console.working(f"Rewriting {model.name}"):
+        result = pipeline.rewrite(
+            model,
+            target,
+            fuse,
+            opset,
+            verify,
+            skip=skip or (),
+            inputs=options.given_inputs(inputs, model),
+            shapes=options.parse_shapes(shape),
+            allow_partial=allow_partial,
+            allow_narrowing=allow_narrowing,
+            ignore_padding=ignore_padding,
+        )
+    with console.working(f"Writing {output.name}"):
+        result.save(output)
     if json:
         console.print_json({"output": str(output), **result.report.as_dict()})
     else:
