@@ -104,6 +104,8 @@ class Facts:
         self._up_to_date: set[ir.Node] = set()
         self.unnamed: set[ir.Value] = set()
         """Values that rules wrote and that stand for nothing in the file."""
+        # PyTorch declares wrong ranks after some of the operators that it leaves in the graph.
+        self._has_aten = any("aten" in domain for domain in model.opset_imports)
         self._numbers = itertools.count()
         self._names: set[str | None] = set()
         for graph in all_graphs(model):
@@ -216,7 +218,8 @@ class Facts:
             value.type, value.shape, value.const_value = declared
             value.metadata_props.pop(inference.SYM_DATA_KEY, None)
             is_stale = not value.is_graph_output() and self._is_stale(value, inferred_shape)
-            if is_tensor(value) and (is_stale or _differ_in_rank(value.shape, inferred_shape)):
+            is_misdeclared = self._has_aten and _differ_in_rank(value.shape, inferred_shape)
+            if is_tensor(value) and (is_stale or is_misdeclared):
                 value.shape = self._presentable(inferred_shape)
             if value.type is None and value.is_graph_output():
                 value.type = inferred_type
@@ -273,7 +276,7 @@ class Facts:
         if (correct := CORRECTIONS.get(node.op_type)) and (data := node.inputs[0]) is not None:
             shapes = correct(node, shape_of(data)) or ()
             for value, shape in zip(node.outputs, shapes, strict=False):
-                value.type = data.type
+                value.type = value.type or data.type
                 self._set_shape(value, shape)
 
     def _fold(self, node: ir.Node) -> None:

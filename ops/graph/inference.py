@@ -97,12 +97,40 @@ def _tile(node: ir.Node, shape: Shape) -> list[Shape] | None:
     return [shape and (None,) * len(shape)] if node.outputs[0].shape is None else None
 
 
+def _unique(node: ir.Node, shape: Shape) -> list[Shape] | None:
+    return [shape and (None,) * len(shape)] if "axis" in node.attributes else None
+
+
+def _sizes_unknown(node: ir.Node, shape: Shape) -> list[Shape] | None:
+    return [None if value.shape is None else (None,) * len(value.shape) for value in node.outputs]
+
+
+def _resize(node: ir.Node, shape: Shape) -> list[Shape] | None:
+    policy = node.attributes.get_string("keep_aspect_ratio_policy", "stretch")
+    return None if policy == "stretch" else _sizes_unknown(node, shape)
+
+
+def _pool(node: ir.Node, shape: Shape) -> list[Shape] | None:
+    """With `ceil_mode`, whether the last window counts depends on the size."""
+    if not node.attributes.get_int("ceil_mode") or (result := shape_of(node.outputs[0])) is None:
+        return None
+    windows = [dim if isinstance(dim, int) else None for dim in result[2:]]
+    return [(*result[:2], *windows)] * len(node.outputs)
+
+
 # Given a node and its first input's shape: its outputs' shapes, or None to keep the library's.
 CORRECTIONS: dict[str, Callable[[ir.Node, Shape], list[Shape] | None]] = {
+    "AveragePool": _pool,
+    "CausalConvWithState": _sizes_unknown,
     "Expand": _expand,
+    "LpPool": _pool,
+    "MaxPool": _pool,
+    "MelWeightMatrix": _sizes_unknown,
+    "Resize": _resize,
     "Reshape": _reshape,
     "Slice": _slice,
     "Split": _split,
     "Squeeze": _squeeze,
     "Tile": _tile,
+    "Unique": _unique,
 }

@@ -129,7 +129,7 @@ def test_no_node_test_of_onnx_goes_wrong_on_the_way_down(opset):
             proto = opwright.rewrite(test.model, "cpu", opset=opset, verify=False).to_proto()
         except IllegalModelError:
             continue
-        onnx.checker.check_model(proto)
+        onnx.checker.check_model(proto, full_check=True)
         outcomes[test.name] = node_tests.run_test("cpu", test._replace(model=proto)).status
     assert len(outcomes) > 800
     assert [name for name, status in outcomes.items() if status != node_tests.PASS] == []
