@@ -3,19 +3,21 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.extending import overload
 
 from opwright.models.dtypes import Array
 from opwright.ops.kernel.native import (
     BYTES,
+    OPTIONS,
     WORD,
     array_at,
     emit_c_call,
     emit_jit_call,
     intrinsic,
-    jit,
 )
 from opwright.ops.shapes import require
 
@@ -48,14 +50,20 @@ def _allocate(typing: Any, ctx: Any, size: Any) -> Any:
     return types.int64(ctx, types.int64), emit
 
 
-@jit
 def scratch(ctx: Context, count: int, dtype: Any) -> Array:
-    """Uninitialised, aligned memory that lasts until the kernel or the task ends."""
+    """Uninitialised memory. In a kernel it is aligned, and lasts until the kernel or task ends."""
+    return np.empty(count, dtype)
+
+
+def _scratch_in_kernel(ctx: Context, count: int, dtype: Any) -> Array:
     require(0 <= count < 2**56, "cannot allocate {} elements", count)
     size = count * array_at(0, 0, dtype).itemsize
     block = _allocate(ctx, size + 2 * _CACHE_LINE)
     require(block != 0, "out of memory: cannot allocate {} bytes", size)
     return array_at((block + 8 + _CACHE_LINE - 1) & -_CACHE_LINE, count, dtype)
+
+
+overload(scratch, jit_options=OPTIONS, strict=False)(lambda ctx, count, dtype: _scratch_in_kernel)
 
 
 def emit_scoped_call(
