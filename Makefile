@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-long lint format bench conformance table clean
+.PHONY: demo test test-slow test-long test-cuda lint format bench bench-cuda conformance table clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -30,6 +30,9 @@ test-slow: $(VENV)/has-test
 test-long: $(VENV)/has-test
 	HYPOTHESIS_PROFILE=long NUMBA_BOUNDSCHECK=1 $(BIN)/pytest --timeout 0 tests/ops tests/api/test_random_graphs.py
 
+test-cuda: $(VENV)/has-cuda-test
+	$(BIN)/pytest tests/ops/cuda/test_*.py
+
 # mypy and import-linter need the folders laid out as they are installed.
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -45,6 +48,9 @@ format: $(VENV)/has-lint
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m opwright.tools.benchmarks $(SUITES)
+
+bench-cuda: $(VENV)/has-cuda-test
+	$(BIN)/python -m opwright.tools.benchmarks.cuda
 
 RUNTIMES ?= cpu openvino
 conformance: $(VENV)/has-conformance

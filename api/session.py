@@ -6,8 +6,9 @@ from typing import Any
 
 import onnxruntime
 
+from opwright.models.errors import RunError
 from opwright.models.extensions import EXTENSIONS_DOMAIN, register_extensions
-from opwright.ops.runtime.registration import register
+from opwright.ops.runtime.registration import CUDA_PROVIDER, register
 
 __all__ = ["EXTENSIONS_DOMAIN", "InferenceSession", "register", "register_extensions"]
 
@@ -24,7 +25,11 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         options = sess_options or onnxruntime.SessionOptions()
-        register(options)
+        names = [each if isinstance(each, str) else each[0] for each in providers or ()]
+        wants_cuda = CUDA_PROVIDER in names
+        register(options, cuda=wants_cuda)
+        if wants_cuda:  # or onnxruntime would answer a failure by moving to the CPU
+            kwargs["enable_fallback"] = False
         try:
             super().__init__(path_or_bytes, options, providers, provider_options, **kwargs)
         except Exception as error:
@@ -32,3 +37,8 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             if EXTENSIONS_DOMAIN not in str(error) or not register_extensions(options):
                 raise
             super().__init__(path_or_bytes, options, providers, provider_options, **kwargs)
+        if wants_cuda and CUDA_PROVIDER not in self.get_providers():
+            raise RunError(
+                "cannot run on CUDA: onnxruntime could not start its CUDA provider; "
+                "its log names the library that is missing"
+            )

@@ -39,6 +39,7 @@ def define_op(
     shapes: Callable[..., Sequence[Shape]] | None = None,
     decompose: Callable[..., Any] | None = None,
     cpu: Callable[..., None] | str | None = None,
+    cuda: Callable[..., None] | str | None = None,
     samples: Callable[..., Iterable[Sample]] | None = None,
     moves_bits: bool = False,
     in_place: bool = False,
@@ -58,6 +59,8 @@ def define_op(
         decompose: `decompose(builder, *inputs, **attributes)` writes the op in standard ONNX.
         cpu: `kernel(ctx, *inputs, *attributes)`, or "module:function" to import it when it is
             first needed. Without one, sessions run the reference.
+        cuda: The same for a GPU: a Python function that launches Triton kernels through `ctx`.
+            Without one, a CUDA session runs the op on the CPU.
         samples: `samples(random, *dtypes)` yields the `Sample`s for `check_op`, given a NumPy
             generator and a dtype for each type variable.
         moves_bits: The kernel only copies values of a variable type, so it can be given them as
@@ -82,6 +85,7 @@ def define_op(
             shapes=shapes,
             decompose=decompose,
             cpu=cpu,
+            cuda=cuda,
             samples=samples,
             moves_bits=moves_bits,
             in_place=in_place,
@@ -193,10 +197,11 @@ def _check(op: Op) -> None:
     _check_call("shapes", op.shapes, names, keywords)
     _check_call("decompose", op.decompose, ["builder", *names], keywords)
     _check_call("samples", op.samples, ["random", *op.types], [])
-    if not isinstance(op.cpu, str):
-        _check_call("cpu", op.cpu, ["ctx", *names, *keywords], [])
-    elif ":" not in op.cpu:
-        raise ValueError('`cpu` must be a function or "module:function"')
+    for role, kernel in (("cpu", op.cpu), ("cuda", op.cuda)):
+        if not isinstance(kernel, str):
+            _check_call(role, kernel, ["ctx", *names, *keywords], [])
+        elif ":" not in kernel:
+            raise ValueError(f'`{role}` must be a function or "module:function"')
 
 
 def _check_call(

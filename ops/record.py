@@ -93,6 +93,7 @@ class Op:
     shapes: Callable[..., Sequence[Shape]] | None
     decompose: Callable[..., Any] | None
     cpu: Callable[..., None] | str | None
+    cuda: Callable[..., None] | str | None
     samples: Callable[..., Iterable[Sample]] | None
     moves_bits: bool
     in_place: bool
@@ -192,8 +193,15 @@ class Op:
         return [result]
 
     def cpu_kernel(self) -> Callable[..., None] | None:
-        if not isinstance(self.cpu, str):
-            return self.cpu
-        module, _, name = self.cpu.partition(":")
-        kernel: Callable[..., None] = getattr(importlib.import_module(module), name)
-        return kernel
+        return _imported(self.cpu)
+
+    def cuda_kernel(self) -> Callable[..., None] | None:
+        return _imported(self.cuda)
+
+
+def _imported(given: Callable[..., None] | str | None) -> Callable[..., None] | None:
+    if not isinstance(given, str):
+        return given
+    module, _, name = given.partition(":")
+    kernel: Callable[..., None] = getattr(importlib.import_module(module), name)
+    return kernel

@@ -93,6 +93,7 @@ MASKED_FILL = define_op(
     shapes=shapes,
     decompose=decompose,
     cpu="opwright.ops.masked_fill.cpu:masked_fill",
+    cuda="opwright.ops.masked_fill.cuda:masked_fill",
     samples=samples,
     moves_bits=True,
     in_place=True,

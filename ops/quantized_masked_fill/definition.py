@@ -144,6 +144,7 @@ QUANTIZED_MASKED_FILL = define_op(
     shapes=shapes,
     decompose=decompose,
     cpu="opwright.ops.quantized_masked_fill.cpu:quantized_masked_fill",
+    cuda="opwright.ops.quantized_masked_fill.cuda:quantized_masked_fill",
     samples=samples,
     in_place=True,
 )

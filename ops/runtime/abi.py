@@ -22,6 +22,7 @@ class Slot(IntEnum):
     GetDimensions = 62
     GetSymbolicDimensions = 63
     GetTensorTypeAndShape = 65
+    AllocatorFree = 76
     KernelInfoGetAttribute_float = 85
     KernelInfoGetAttribute_int64 = 86
     KernelInfoGetAttribute_string = 87
@@ -29,17 +30,22 @@ class Slot(IntEnum):
     KernelContext_GetOutput = 91
     ReleaseStatus = 93
     ReleaseTensorTypeAndShapeInfo = 99
+    ReleaseAllocator = 132
     KernelInfoGetAttributeArray_float = 162
     KernelInfoGetAttributeArray_int64 = 163
+    KernelContext_GetGPUComputeStream = 193
+    GetTensorMemoryInfo = 194
     KernelInfo_GetInputCount = 230
     KernelInfo_GetOutputCount = 231
     KernelInfo_GetInputName = 232
+    KernelContext_GetAllocator = 253
     ShapeInferContext_GetInputTypeShape = 268
     ShapeInferContext_GetAttribute = 269
     ShapeInferContext_SetOutputTypeShape = 270
     SetSymbolicDimensions = 271
     ReadOpAttr = 272
     KernelContext_ParallelFor = 274
+    KernelContext_GetScratchBuffer = 277
 
 
 class State(IntEnum):

@@ -3,8 +3,8 @@
 import ctypes
 import functools
 import pickle
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,31 @@ def dispatcher() -> int:
     return machine_code.load(machine_code.assemble(_DISPATCHER, "dispatch"), "dispatch")
 
 
-def create_state(api: Api, op: Op, binding: Binding, info: int) -> int:
+def cpu_address(
+    api: Api, op: Op, binding: Binding, present: tuple[bool, ...], keywords: Mapping[str, Any]
+) -> int:
+    if op.cpu is None:
+        return numpy_kernels.address(api, op, binding, present, keywords)
+    from opwright.ops.runtime import kernel_cache  # imports Numba
+
+    return kernel_cache.address(op, binding, present, keywords)
+
+
+class Provider(NamedTuple):
+    """An execution provider, and how ops run on it."""
+
+    name: str
+    has_kernel: Callable[[Op], bool]
+    host_inputs: Callable[[Op], Collection[str]]
+    """The inputs to keep in the CPU's memory, on a provider that has memory of its own."""
+    address: Callable[[Api, Op, Binding, tuple[bool, ...], Mapping[str, Any]], int]
+    """Gives a node's `State.COMPUTE`."""
+
+
+CPU = Provider("CPUExecutionProvider", lambda op: True, lambda op: (), cpu_address)
+
+
+def create_state(api: Api, provider: Provider, op: Op, binding: Binding, info: int) -> int:
     """Compile or load the node's kernel, and return its `State`, which `free` releases."""
     given = {attribute.name: api.attribute(info, attribute) for attribute in op.attributes}
     keywords = op.keywords(given, api.fetch(Slot.KernelInfo_GetOutputCount, info))
@@ -39,12 +63,7 @@ def create_state(api: Api, op: Op, binding: Binding, info: int) -> int:
         index < count and api.fetch_array(Slot.KernelInfo_GetInputName, "u1", info, index).size > 1
         for index in range(len(op.inputs))
     )
-    if op.cpu is None:
-        compute = numpy_kernels.address(api, op, binding, present, keywords)
-    else:
-        from opwright.ops.runtime import kernel_cache  # imports Numba
-
-        compute = kernel_cache.address(op, binding, present, keywords)
+    compute = provider.address(api, op, binding, present, keywords)
     header = {State.COMPUTE: compute, State.API: api.address, State.REPORT: _reporter(api)}
     words = np.array([header[State(index)] for index in range(State.ATTRIBUTES)], np.int64)
     data = words.tobytes() + _pack_attributes(op, keywords)

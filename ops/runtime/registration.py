@@ -4,31 +4,57 @@ import contextlib
 import ctypes
 import functools
 import importlib.util
+import itertools
 import threading
 from collections.abc import Callable
 from ctypes import c_int, c_void_p
 from typing import Any
 
 from opwright.models.dtypes import ONNX_CODES
+from opwright.models.errors import InputError
 from opwright.ops import catalog
 from opwright.ops.record import DOMAIN_VERSION, Binding, Op
 from opwright.ops.runtime import nodes, shape_inference
 from opwright.ops.runtime.abi import API_VERSION, Slot
 from opwright.ops.runtime.c_api import Api, address_of, callback, keep, libc
 
+CUDA_PROVIDER = "CUDAExecutionProvider"
 _REQUIRED, _OPTIONAL, _VARIADIC = range(3)
 _REGISTERED_MARK = "opwright.registered"
+_DEFAULT_MEMORY, _CPU_INPUT = 0, -2
 _lock = threading.Lock()
+# What the registration in progress is for: onnxruntime's call back to us has no room for it.
+_providers: tuple[nodes.Provider, ...] = ()
 
 
-def register(session_options: Any) -> None:
-    """Add the kernels of every op defined so far to `onnxruntime.SessionOptions`."""
+def register(session_options: Any, *, cuda: bool = False) -> None:
+    """Add the kernels of every op defined so far to `onnxruntime.SessionOptions`.
+
+    With `cuda`, that includes those for CUDAExecutionProvider.
+    """
+    if not cuda:
+        register_for(session_options, nodes.CPU)
+        return
+    from opwright.ops.cuda.availability import require_cuda
+
+    require_cuda()
+    from opwright.ops.cuda.bridge import CUDA  # imports Triton
+
+    register_for(session_options, nodes.CPU, CUDA)
+
+
+def register_for(session_options: Any, *providers: nodes.Provider) -> None:
+    global _providers
+    names = [provider.name for provider in providers]
     with _lock:
         try:
-            session_options.get_session_config_entry(_REGISTERED_MARK)
+            registered = session_options.get_session_config_entry(_REGISTERED_MARK).split()
         except RuntimeError:
+            _providers, registered = providers, names
             session_options.register_custom_ops_library(_entry_library())
-            session_options.add_session_config_entry(_REGISTERED_MARK, "1")
+            session_options.add_session_config_entry(_REGISTERED_MARK, " ".join(names))
+    if missing := [name for name in names if name not in registered]:
+        raise InputError(f"these SessionOptions were registered without {missing[0]}; use new ones")
 
 
 @functools.cache
@@ -49,7 +75,7 @@ def _add_domains(options: int, api_base: int) -> int:
     try:
         ops = catalog.all_ops()
         for name in dict.fromkeys(op.domain for op in ops):
-            domain = _domain(api, name, tuple(op for op in ops if op.domain == name))
+            domain = _domain(api, name, tuple(op for op in ops if op.domain == name), _providers)
             api.call(Slot.AddCustomOpDomain, options, domain)
     except BaseException as error:  # ctypes would print it and report success
         return api.status(f"opwright could not register its ops: {error!r}")
@@ -60,32 +86,34 @@ _api_at = functools.cache(Api)
 
 
 @functools.cache
-def _domain(api: Api, name: str, ops: tuple[Op, ...]) -> int:
+def _domain(api: Api, name: str, ops: tuple[Op, ...], providers: tuple[nodes.Provider, ...]) -> int:
     domain = api.fetch(Slot.CreateCustomOpDomain, name.encode())
-    for op in ops:
+    for provider, op in itertools.product(providers, ops):
         for binding in op.bindings():
-            if op.runs_in_session(binding):
-                api.call(Slot.CustomOpDomain_Add, domain, _describe(api, op, binding))
+            if provider.has_kernel(op) and op.runs_in_session(binding):
+                api.call(Slot.CustomOpDomain_Add, domain, _describe(api, provider, op, binding))
     return domain
 
 
-def _describe(api: Api, op: Op, binding: Binding) -> int:
+def _describe(api: Api, provider: nodes.Provider, op: Op, binding: Binding) -> int:
     """Fill in an OrtCustomOp, field by field."""
     inputs = tuple(ONNX_CODES[operand.dtype(binding)] for operand in op.inputs)
     outputs = tuple(ONNX_CODES[operand.dtype(binding)] for operand in op.outputs)
     input_kinds = tuple(_OPTIONAL if operand.optional else _REQUIRED for operand in op.inputs)
     output_kinds = (_REQUIRED,) * (len(outputs) - 1) + (_VARIADIC if op.is_variadic else _REQUIRED,)
+    on_host = provider.host_inputs(op)
+    memories = tuple(_CPU_INPUT if each.name in on_host else _DEFAULT_MEMORY for each in op.inputs)
 
     def create_kernel(_op: int, _api: int, info: int, result: int) -> None:
-        c_void_p.from_address(result).value = nodes.create_state(api, op, binding, info)
+        c_void_p.from_address(result).value = nodes.create_state(api, provider, op, binding, info)
         # Read on each run, so sessions that use no kernel never load the compiler.
         description[list(fields).index("KernelComputeV2")] = nodes.dispatcher()
 
     fields = {
         "version": API_VERSION,
         "CreateKernel": None,
-        "GetName": _constant(keep(ctypes.create_string_buffer(op.name.encode()))),
-        "GetExecutionProviderType": _constant(0),
+        "GetName": _text(op.name),
+        "GetExecutionProviderType": _text(provider.name),
         "GetInputType": _lookup(inputs),
         "GetInputTypeCount": _constant(len(inputs)),
         "GetOutputType": _lookup(outputs),
@@ -95,7 +123,7 @@ def _describe(api: Api, op: Op, binding: Binding) -> int:
         "KernelDestroy": address_of(libc.free),
         "GetInputCharacteristic": _lookup(input_kinds),
         "GetOutputCharacteristic": _lookup(output_kinds),
-        "GetInputMemoryType": _constant(0),
+        "GetInputMemoryType": _lookup(memories),
         "GetVariadicInputMinArity": _constant(1),
         "GetVariadicInputHomogeneity": _constant(1),
         "GetVariadicOutputMinArity": _constant(1),
@@ -141,6 +169,11 @@ def _shape_function(api: Api, op: Op) -> int | None:
 @functools.cache
 def _constant(word: int) -> int:
     return callback(lambda: word, 0)
+
+
+@functools.cache
+def _text(text: str) -> int:
+    return _constant(keep(ctypes.create_string_buffer(text.encode())))
 
 
 @functools.cache

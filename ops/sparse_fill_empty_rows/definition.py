@@ -152,6 +152,7 @@ SPARSE_FILL_EMPTY_ROWS = define_op(
     shapes=shapes,
     decompose=decompose,
     cpu="opwright.ops.sparse_fill_empty_rows.cpu:sparse_fill_empty_rows",
+    cuda="opwright.ops.sparse_fill_empty_rows.cuda:sparse_fill_empty_rows",
     samples=samples,
     moves_bits=True,
 )

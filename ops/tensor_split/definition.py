@@ -38,7 +38,7 @@ def reference(x: Array, cuts: Array, *, axis: int = 0, num_outputs: int) -> list
     return np.array_split(x, cuts.tolist(), positive_axis(axis, x.ndim))
 
 
-def _bounds(length: int, cuts: Array) -> list[range]:
+def piece_ranges(length: int, cuts: Array) -> list[range]:
     if cuts.ndim == 0:
         size, remainder = divmod(length, int(cuts))
         edges = [piece * size + min(piece, remainder) for piece in range(int(cuts) + 1)]
@@ -55,14 +55,14 @@ def shapes(x: Spec, cuts: Spec, *, axis: int, num_outputs: int) -> list[Shape]:
         first = cuts.value.flat[0] if cuts.value.size else 0
         check_cuts(cuts.value.ndim, cuts.value.size, first, num_outputs)
         if isinstance(length, int):
-            sizes = [len(piece) for piece in _bounds(length, cuts.value)]
+            sizes = [len(piece) for piece in piece_ranges(length, cuts.value)]
     return [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in sizes]
 
 
 def decompose(g: Builder, x: Value, cuts: Value, *, axis: int, num_outputs: int) -> Sequence[Value]:
     known_cuts, length = g.constant(cuts), g.dim(x, axis)
     if known_cuts is not None and isinstance(length, int):
-        sizes = [len(piece) for piece in _bounds(length, known_cuts)]
+        sizes = [len(piece) for piece in piece_ranges(length, known_cuts)]
         if sum(sizes) == length:  # no overlap
             return g.split(x, sizes, axis, num_outputs)
     if g.rank(cuts) == 0:
@@ -104,6 +104,7 @@ TENSOR_SPLIT = define_op(
     shapes=shapes,
     decompose=decompose,
     cpu="opwright.ops.tensor_split.cpu:tensor_split",
+    cuda="opwright.ops.tensor_split.cuda:tensor_split",
     samples=samples,
     moves_bits=True,
 )
