@@ -27,9 +27,10 @@ def main(
     from opwright import pipeline
 
     given = options.given_inputs(inputs, original)
-    outcome = pipeline.verify(
-        original, other, given, options.parse_shapes(shape), tolerance, ignore_padding
-    )
+    with console.working("Comparing the models"):
+        outcome = pipeline.verify(
+            original, other, given, options.parse_shapes(shape), tolerance, ignore_padding
+        )
     if json:
         console.print_json(dataclasses.asdict(outcome))
     else:
