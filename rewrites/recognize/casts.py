@@ -16,7 +16,9 @@ def cast_round_trip(g: Site, node: ir.Node) -> Replacement:
 
     onnxruntime drops the second Cast without telling the subgraphs, and then fails to run them.
     """
-    if all(use.node.graph is node.graph for value in node.outputs for use in value.uses()):
+    readers = (use.node for value in node.outputs for use in value.uses())
+    # An Identity, which is also how a function returns, may pass the value on to a subgraph.
+    if all(reader.graph is node.graph and reader.op_type != "Identity" for reader in readers):
         return None
     (wide,) = operands(node, 1)
     if (first := wide.producer()) is None or op_name(first) != "Cast":

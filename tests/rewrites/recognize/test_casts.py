@@ -25,3 +25,13 @@ def test_a_subgraph_reads_a_value_that_was_cast_there_and_back(values, through):
                else_branch = e () => ({name}[4] e) {{ e = Concat<axis=0>(x, x) }}>(c) }}""")
     expected = np.concatenate([values.astype(through).astype(values.dtype), values])
     assert_same(run_stock(opwright.rewrite(model), {"c": np.array(True), "x": values}), [expected])
+
+
+def test_the_value_may_reach_the_subgraph_from_a_function():
+    text = """g (bool c, bool[2] x) => (bool[2] y) { back = local.trip(x)
+        y = If<then_branch = t () => (bool[2] t) { t = Not(back) },
+               else_branch = e () => (bool[2] e) { e = Not(x) }>(c) }
+        <domain: "local", opset_import: ["": 18]>
+        trip (x) => (y) { there = Cast<to=1>(x)  y = Cast<to=9>(there) }"""
+    result, x = opwright.rewrite(parse(text, domains=["local"])), np.array([True, False])
+    assert_same(run_stock(result, {"c": np.array(True), "x": x}), [~x])
