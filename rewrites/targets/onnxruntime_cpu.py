@@ -22,7 +22,7 @@ from opwright.ops.graph import schemas
 from opwright.ops.graph.facts import Facts
 from opwright.ops.record import Op
 from opwright.rewrites import bodies
-from opwright.rewrites.targets import faults
+from opwright.rewrites.targets import extensions, faults
 from opwright.rewrites.targets.kernels import (
     EVERY_OPSET,
     Kernel,
@@ -35,8 +35,6 @@ from opwright.rewrites.targets.kernels import (
 _PROVIDER = "CPUExecutionProvider"
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 _NO_LAST_VERSION = 2**31 - 1
-# `opwright.InferenceSession` runs these through onnxruntime-extensions.
-EXTENSIONS_DOMAIN = "ai.onnx.contrib"
 
 _BODIES_THAT_RUN: weakref.WeakKeyDictionary[Facts, dict[object, bool]] = weakref.WeakKeyDictionary()
 
@@ -135,7 +133,9 @@ class OnnxRuntimeCpu:
     def objection_to_loading(self, node: ir.Node, facts: Facts) -> str | None:
         if op := catalog.find(node.domain, node.op_type):
             return self._objection_to_op(node, op)
-        if node.domain == EXTENSIONS_DOMAIN or (node.domain, node.op_type) == ("", "Constant"):
+        if node.domain == extensions.DOMAIN:  # which `opwright.InferenceSession` runs
+            return extensions.objection(node.op_type)
+        if (node.domain, node.op_type) == ("", "Constant"):
             return None
         opset = facts.model.opset_imports.get(node.domain, 1)
         schema = schemas.find(node.op_type, opset, node.domain)

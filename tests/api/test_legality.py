@@ -41,6 +41,12 @@ def test_nodes_in_functions_and_branches_are_found():
     assert found == {("inner", True), ("body", True)}
 
 
+@pytest.mark.parametrize(("op", "is_legal"), [("StringUpper", True), ("StringReverse", False)])
+def test_only_ops_that_the_extensions_have_are_legal_in_their_domain(op, is_legal):
+    text = f"g (string[1] x) => (string[1] y) {{y = ai.onnx.contrib.{op}(x)}}"
+    assert opwright.check(parse(text, domains=["ai.onnx.contrib"]), "cpu").legal == is_legal
+
+
 def test_the_source_line_is_the_innermost_outside_torch():
     model = parse("g (bfloat16[2] x) => (bfloat16[2] y) {e = Exp(x) y = Exp(e)}")
     torch_file = "/lib/site-packages/torch/nn/functional.py"

@@ -3,18 +3,12 @@
 import pytest
 
 import opwright
-from opwright.pipeline import open_runner
 from opwright.rewrites.rule import Stage, all_rules
 from tests.api.test_cases import MENDABLE, assert_matches
-from tests.support import parse
+from tests.support import parse, run_with_kernels
 
 FUSIONS = {rule.name for rule in all_rules() if rule.stage is Stage.FUSE}
 RULES = {rule.name for rule in all_rules()}
-
-
-def run(result, feeds):
-    """With the extensions too, whose ops a skipped rule may leave in the model."""
-    return open_runner(result.model)(feeds)
 
 
 def rules_used(result):
@@ -31,7 +25,7 @@ def rules_used(result):
 def test_results_agree_with_each_rule_on_and_off(case):
     model = case / "model.onnx"
     result = opwright.rewrite(model, fuse=True, verify=False)
-    assert_matches(run, result, case)
+    assert_matches(run_with_kernels, result, case)
     for name in sorted(rules_used(result)):
         try:
             without = opwright.rewrite(model, fuse=True, verify=False, skip=[name])
@@ -39,7 +33,7 @@ def test_results_agree_with_each_rule_on_and_off(case):
             assert name not in FUSIONS
             continue
         assert name not in rules_used(without)
-        assert_matches(run, without, case)
+        assert_matches(run_with_kernels, without, case)
 
 
 def test_an_unknown_rule_is_an_error():
