@@ -247,5 +247,6 @@ MASKED_ATTENTION = define_op(
     shapes=shapes,
     decompose=decompose,
     cpu="opwright.ops.masked_attention.cpu:masked_attention",
+    cuda="opwright.ops.masked_attention.cuda:masked_attention",
     samples=samples,
 )

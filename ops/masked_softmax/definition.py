@@ -162,5 +162,6 @@ MASKED_SOFTMAX = define_op(
     shapes=shapes,
     decompose=decompose,
     cpu="opwright.ops.masked_softmax.cpu:masked_softmax",
+    cuda="opwright.ops.masked_softmax.cuda:masked_softmax",
     samples=samples,
 )
