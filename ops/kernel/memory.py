@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from llvmlite import ir
+from numba import types
+
 from opwright.models.dtypes import Array
 from opwright.ops.kernel import simd
-from opwright.ops.kernel.native import address_of, jit
+from opwright.ops.kernel.native import BYTES, address_of, emit_c_call, intrinsic, jit, jit_inline
 from opwright.ops.kernel.simd import VECTOR_BYTES
 from opwright.ops.runtime.machine_code import last_cache_bytes
 
@@ -15,6 +18,7 @@ STREAMING_BYTES = last_cache_bytes() * 3 // 4
 _SMALLEST_TASK_BYTES = 64 << 10
 _LARGEST_TASK_BYTES = 512 << 10
 _TASKS_WANTED = 16
+_CACHE_LINE = 64
 
 
 @jit
@@ -69,3 +73,22 @@ def copy_streaming(
         simd.stream(target, target_start + offset, simd.load(source, source_start + offset, lanes))
     done = head + body
     copy(target, target_start + done, source, source_start + done, count - done)
+
+
+@intrinsic
+def _prefetch_line(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        for_reading, second_level, of_data = map(ir.IntType(32), (0, 2, 1))
+        arguments = [builder.inttoptr(values[0], BYTES), for_reading, second_level, of_data]
+        emit_c_call(builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
+        return context.get_dummy_value()
+
+    return types.none(types.int64), emit
+
+
+@jit_inline
+def prefetch(array: Array, start: int, count: int) -> None:
+    """Start fetching these elements. It is only a hint, so they may lie outside the array."""
+    first = address_of(array) + start * array.itemsize
+    for address in range(first, first + count * array.itemsize, _CACHE_LINE):
+        _prefetch_line(address)

@@ -15,12 +15,11 @@ import numpy as np
 
 from opwright.models.dtypes import Array
 from opwright.ops.kernel import Context, jit, scratch, simd
-from opwright.ops.kernel.memory import fill
-from opwright.ops.kernel.native import jit_inline
+from opwright.ops.kernel.memory import fill, prefetch
+from opwright.ops.kernel.native import address_of, jit_inline
 from opwright.ops.kernel.simd_math import (
     EXP_UNDERFLOW,
     INFINITY,
-    LANES,
     ONE,
     ZERO,
     exp,
@@ -57,7 +56,7 @@ class _Packed(NamedTuple):
     zero_sums: Array
     """The sum of each column times zero, which is NaN if the column is not all finite."""
     bound: np.float32
-    """The largest magnitude, or NaN if any is not finite."""
+    """The largest magnitude, or +inf if any is NaN."""
 
 
 class _Workspace(NamedTuple):
@@ -75,8 +74,10 @@ class _Workspace(NamedTuple):
 
 
 class _Block(NamedTuple):
-    """Where a block of queries lies in the bias and in the survey."""
+    """Where a block of queries lies in the tensors and in the survey."""
 
+    query_start: int
+    out_start: int
     height: int
     bias_start: int
     masked_start: int
@@ -88,24 +89,31 @@ def _round_up(count: int, multiple: int) -> int:
     return (count + multiple - 1) // multiple * multiple
 
 
+@jit_inline
+def _pack_columns(packed: Array, stride: int, view: View, start: int, rows: int, count: int) -> Any:
+    """Returns each column's largest magnitude, and its sum times zero."""
+    peaks = zero_sums = simd.splat(ZERO, WIDTH)
+    for row in range(rows):
+        vector = simd.load_first(view.data, start + row * view.row_stride, WIDTH, count)
+        simd.store(packed, row * stride, vector)
+        peaks, zero_sums = larger(magnitude(vector), peaks), zero_sums + vector * ZERO
+    return peaks, zero_sums
+
+
 @jit
 def _pack(ctx: Context, view: View, start: int, rows: int) -> _Packed:
-    stride = _round_up(view.columns, max(LANES, HEIGHT))
+    stride = _round_up(view.columns, WIDTH)
     data = scratch(ctx, _round_up(rows, HEIGHT) * stride, np.float32)
-    zero_sums = scratch(ctx, stride, np.float32)
-    fill(zero_sums, 0, ZERO, stride)
-    peaks = simd.splat(ZERO, LANES)
-    for row in range(rows):
-        for column in range(0, stride, LANES):
-            place = start + row * view.row_stride + column
-            vector = simd.load_first(view.data, place, LANES, view.columns - column)
-            simd.store(data, row * stride + column, vector)
-            simd.store(zero_sums, column, fma(vector, ZERO, simd.load(zero_sums, column, LANES)))
-            peaks = larger(magnitude(vector), peaks)
+    zero_sums, bound = scratch(ctx, stride, np.float32), ZERO
+    for column in range(0, stride, WIDTH):
+        target, count = data[column:], view.columns - column
+        if count >= WIDTH:  # a constant count, so that the loads are not masked
+            peaks, sums = _pack_columns(target, stride, view, start + column, rows, WIDTH)
+        else:
+            peaks, sums = _pack_columns(target, stride, view, start + column, rows, count)
+        simd.store(zero_sums, column, sums)
+        bound = max(bound, largest(simd.select(sums == ZERO, peaks, INFINITY)))
     fill(data, rows * stride, ZERO, data.size - rows * stride)
-    bound = largest(peaks)
-    for column in range(stride):
-        bound += zero_sums[column]
     return _Packed(data, stride, zero_sums, bound)
 
 
@@ -183,6 +191,15 @@ def _apply_masking(
 
 
 @jit_inline
+def _prefetch_rows(problem: Problem, block: _Block, first: int, count: int) -> None:
+    """Fetch rows of the next block's queries and of this one's result behind the arithmetic."""
+    query, out = problem.query, problem.out
+    for row in range(first, min(first + count, WIDTH)):
+        prefetch(query.data, block.query_start + (WIDTH + row) * query.row_stride, query.columns)
+        prefetch(out.data, block.out_start + row * out.row_stride, out.columns)
+
+
+@jit_inline
 def _attend_batch(
     problem: Problem,
     survey: Survey,
@@ -196,8 +213,12 @@ def _attend_batch(
 ) -> tuple[Any, Any]:
     """Fold some tiles into the running sums. Returns each query's peak and total weight."""
     peaks, size = old_peaks, problem.query.columns
+    is_first_batch = address_of(tiles) == address_of(space.order)
+    rows_per_tile = (WIDTH + tiles.size - 1) // tiles.size
     for number in range(tiles.size):
         key, place = tiles[number], number * TILE_SIZE
+        if is_first_batch:
+            _prefetch_rows(problem, block, number * rows_per_tile, rows_per_tile)
         scores = add_product(
             zero_tile(), keys.data, key * keys.stride, keys.stride, 1, space.queries, 0, size
         )
@@ -269,13 +290,14 @@ def attend_by_tiles(ctx: Context, task: int, shares: int, problem: Problem, surv
     )
     for row in range(task % shares * WIDTH, out.rows, shares * WIDTH):
         block = _Block(
+            start_of(query, out, batch, head) + row * query.row_stride,
+            start_of(out, out, batch, head) + row * out.row_stride,
             min(out.rows - row, WIDTH),
             start_of(bias, out, batch, head) + row * bias.row_stride,
             survey_start(survey, mask, batch, head, row // WIDTH),
             survey_start(survey, bias, batch, head, row // WIDTH),
         )
-        query_start = start_of(query, out, batch, head) + row * query.row_stride
-        norm = _load_queries(problem, space.queries, query_start, block.height)
+        norm = _load_queries(problem, space.queries, block.query_start, block.height)
         stop = _order_tiles(problem, survey, space, block, norm * keys.bound * _ROUNDING_MARGIN)
         fill(space.sums, 0, ZERO, space.sums.size)
         peaks, totals = simd.splat(-INFINITY, WIDTH), simd.splat(ZERO, WIDTH)
@@ -288,5 +310,4 @@ def attend_by_tiles(ctx: Context, task: int, shares: int, problem: Problem, surv
                 )
             if is_first_pass:
                 first, stop = stop, _recall_tiles(space, stop, peaks, values.bound < INFINITY)
-        out_start = start_of(out, out, batch, head) + row * out.row_stride
-        _write_block(problem, space.sums, values, totals, out_start, block.height)
+        _write_block(problem, space.sums, values, totals, block.out_start, block.height)

@@ -6,7 +6,7 @@ import numpy as np
 
 from opwright.models.dtypes import Array
 from opwright.ops.kernel import Context, Tensor, jit, scratch, simd
-from opwright.ops.kernel.memory import fill
+from opwright.ops.kernel.memory import fill, prefetch
 from opwright.ops.kernel.native import jit_inline
 from opwright.ops.kernel.simd import VECTOR_BYTES
 from opwright.ops.kernel.simd_math import (
@@ -144,6 +144,7 @@ def softmax_row(
 
     totals = simd.splat(ZERO, LANES)
     for column in range(first, stop, LANES):
+        prefetch(x.data, x.start + length + column, 1)  # the next row, behind the arithmetic
         weights = exp(simd.load(work, column, LANES) - peak)
         simd.store(work, column, weights)
         totals = totals + weights
