@@ -84,10 +84,10 @@ class Driver:
         # Lowering may write nodes that simplify, such as a sequence that is read at once.
         if (self._stage is Stage.RECOGNIZE or chain) and self._try(Stage.RECOGNIZE, node, chain):
             return
-        if self._stage is Stage.FUSE:
-            self._try(Stage.FUSE, node, chain)
-        elif self._stage is Stage.LOWER:
+        if self._stage is Stage.LOWER:
             self._lower(node, chain)
+        elif self._stage is not Stage.RECOGNIZE:
+            self._try(self._stage, node, chain)
 
     def _lower(self, node: ir.Node, chain: tuple[str, ...]) -> None:
         objection = self.target.objection(node, self.facts)

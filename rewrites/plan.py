@@ -1,20 +1,21 @@
-"""The order of work: recognise, fuse, lower for the target, store decompositions, tidy."""
+"""The order of work: recognise, fuse, lower for the target, tune, store decompositions, tidy."""
 
 from collections.abc import Collection
 
 import onnx_ir as ir
 
 from opwright.models.errors import InputError
-from opwright.models.graphs import all_nodes, nested_graphs
+from opwright.models.graphs import all_nodes, nested_graphs, op_name
 from opwright.ops import catalog
 from opwright.ops.graph.facts import Facts
 from opwright.ops.graph.schemas import NEWEST_OPSET, OLDEST_OPSET
 from opwright.ops.record import DOMAIN_VERSION
 from opwright.rewrites import embedding, opsets, targets
 from opwright.rewrites.driver import Driver, Log
-from opwright.rewrites.fuse.padding import packing
+from opwright.rewrites.fuse.attention.products import ATTENTION_OP
 from opwright.rewrites.rule import Stage, all_rules
 from opwright.rewrites.targets import Target
+from opwright.rewrites.tune.padding import packing
 
 # For a model of foreign nodes alone, which names no standard opset.
 _DEFAULT_OPSET = 17
@@ -57,18 +58,18 @@ def _run_stages(driver: Driver, skipped: Collection[str], ignore_padding: bool) 
     driver.log.illegal.clear()
     driver.run(model.graph, Stage.RECOGNIZE)
     if driver.target.fuses:
-        driver.run(model.graph, Stage.FUSE)
+        driver.run(model.graph, Stage.TUNE)
     changes_before = driver.log.changes.total()
     driver.run(model.graph, Stage.LOWER)
     if driver.target.fuses and driver.log.changes.total() > changes_before:
         # What a lowering writes, attention above all, may be worth fusing too.
-        driver.run(model.graph, Stage.FUSE)
+        driver.run(model.graph, Stage.TUNE)
         driver.run(model.graph, Stage.LOWER)
-    if driver.target.fuses and packing.RULE.name not in skipped:
-        changes_before = driver.log.changes.total()
-        packing.skip_padded_rows(facts, driver.log, ignore_padding)
-        if driver.log.changes.total() > changes_before:
-            driver.run(model.graph, Stage.LOWER)
+    if driver.target.fuses and any(op_name(node) == ATTENTION_OP for node in model.graph):
+        driver.run(model.graph, Stage.TUNE)
+        if packing.RULE.name not in skipped:
+            packing.skip_padded_rows(facts, driver.log, ignore_padding)
+        driver.run(model.graph, Stage.LOWER)
     portable = Driver(facts, targets.find(targets.PORTABLE), skipped)
     driver.log.illegal |= embedding.embed_decompositions(portable)
 

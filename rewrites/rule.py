@@ -26,6 +26,8 @@ class Stage(enum.Enum):
     """Always."""
     FUSE = "fuse"
     """On request."""
+    TUNE = "tune"
+    """After that, in a model whose attention has fused."""
     LOWER = "lower"
     """Only on a node to which the target objects."""
 

@@ -93,3 +93,11 @@ def output(ctx: Context, index: int, shape: Any, dtype: Any) -> Array:
     if value == 0:  # the node leaves this output out
         return scratch(ctx, count, dtype)
     return array_at(_fetch(ctx, Slot.GetTensorMutableData, (value,)), count, dtype)
+
+
+@jit
+def or_empty(ctx: Context, tensor: Tensor | None, dtype: Any) -> Tensor:
+    """An absent input as one with no data and no axes, so that one compiled loop serves both."""
+    if tensor is None:
+        return Tensor(scratch(ctx, 0, dtype), scratch(ctx, 0, np.int64))
+    return tensor

@@ -1,5 +1,6 @@
 """Tiles of float32 that live in registers: a few rows, each a vector two registers wide."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -19,8 +20,8 @@ from opwright.ops.kernel.simd import (
 from opwright.ops.kernel.simd_math import LANES
 
 WIDTH = 2 * LANES
-# Half of the registers hold sums, which keeps two FMA units busy.
-HEIGHT = VECTOR_REGISTERS // 4
+# Enough sums to keep two FMA units busy, with registers to spare for the factors.
+HEIGHT = 8 if VECTOR_REGISTERS == 32 else 6
 TILE_SIZE = HEIGHT * WIDTH
 
 _TILE = types.UniTuple(Vector(types.float32, WIDTH), HEIGHT)
@@ -28,8 +29,9 @@ _INT32 = ir.IntType(32)
 
 
 @intrinsic
-def zero_tile(typing: Any) -> Any:
-    return _TILE(), lambda context, *_: context.get_value_type(_TILE)(None)
+def zero_tile(typing: Any, height: Any) -> Any:
+    tile = types.UniTuple(_TILE.dtype, height.literal_value)
+    return tile(height), lambda context, *_: context.get_value_type(tile)(None)
 
 
 @intrinsic
@@ -47,16 +49,16 @@ def load_scaled_tile(typing: Any, array: Any, start: Any, factors: Any) -> Any:
 def store_tile(typing: Any, array: Any, start: Any, tile: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vectors = cgutils.unpack_tuple(builder, values[2])
-        for row, vector in zip(_rows(context, builder, array, values), vectors, strict=True):
+        for vector, row in zip(vectors, _rows(context, builder, array, values), strict=False):
             row.store(vector)
         return context.get_dummy_value()
 
     return types.none(array, types.int64, tile), emit
 
 
-def _rows(context: Any, builder: Any, array: Any, values: Any) -> list[Memory]:
+def _rows(context: Any, builder: Any, array: Any, values: Any) -> Iterator[Memory]:
     starts = [builder.add(values[1], WORD(row * WIDTH)) for row in range(HEIGHT)]
-    return [Memory(context, builder, array, values[0], start, WIDTH, None) for start in starts]
+    return (Memory(context, builder, array, values[0], start, WIDTH, None) for start in starts)
 
 
 @intrinsic
@@ -72,9 +74,9 @@ def _add_outer_product(
             element = Memory(context, builder, array, values[1], index, 1, None).load()
             factor = emit_splat(builder, builder.extract_element(element, _INT32(0)), WIDTH)
             rows.append(emit_lanewise(builder, "fmuladd", factor, values[4], sums))
-        return context.make_tuple(builder, _TILE, rows)
+        return context.make_tuple(builder, tile, rows)
 
-    return _TILE(tile, array, types.int64, types.int64, vector), emit
+    return tile(tile, array, types.int64, types.int64, vector), emit
 
 
 @jit_inline
@@ -86,11 +88,12 @@ def add_product(
     step: int,
     right: Array,
     right_start: int,
+    right_stride: int,
     depth: int,
 ) -> Any:
-    """Add `left @ right`. `left` is HEIGHT x depth with any strides; `right` is depth x WIDTH."""
+    """Add `left @ right`. `left` is height x depth, and `right` is depth x WIDTH."""
     for index in range(depth):
-        vector = load(right, right_start + index * WIDTH, WIDTH)
+        vector = load(right, right_start + index * right_stride, WIDTH)
         tile = _add_outer_product(tile, left, left_start + index * step, row_stride, vector)
     return tile
 

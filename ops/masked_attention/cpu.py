@@ -7,6 +7,7 @@ import numpy as np
 from opwright.ops.kernel import Context, Tensor, jit, output, parallel_for, require
 from opwright.ops.kernel.memory import fill as fill_with
 from opwright.ops.kernel.simd_math import ZERO
+from opwright.ops.kernel.tensors import or_empty
 from opwright.ops.kernel.tiles import WIDTH
 from opwright.ops.masked_attention.cpu_packed import attend_packed
 from opwright.ops.masked_attention.cpu_problem import Problem, operand_view, scores_shape, view_of
@@ -14,7 +15,7 @@ from opwright.ops.masked_attention.cpu_rows import attend_by_rows
 from opwright.ops.masked_attention.cpu_survey import take_survey
 from opwright.ops.masked_attention.cpu_tiles import attend_by_tiles
 from opwright.ops.masked_attention.packed import check_packing
-from opwright.ops.masked_softmax.cpu_masking import masking_of, or_empty
+from opwright.ops.masked_softmax.cpu_masking import masking_of
 
 # With fewer queries, a tile's lanes are mostly idle.
 _FEWEST_QUERIES_FOR_TILES = WIDTH // 4

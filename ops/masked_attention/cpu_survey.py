@@ -10,7 +10,7 @@ import numpy as np
 from opwright.models.dtypes import Array
 from opwright.ops.kernel import Context, jit, parallel_for, scratch, simd
 from opwright.ops.kernel.simd_math import INFINITY, LANES, ZERO, larger, magnitude
-from opwright.ops.kernel.tiles import WIDTH
+from opwright.ops.kernel.tiles import HEIGHT, WIDTH
 from opwright.ops.masked_attention.cpu_problem import View
 from opwright.ops.masked_softmax.cpu_masking import Row, read
 
@@ -108,7 +108,7 @@ def _survey_rows(view: View) -> int:
 
 @jit
 def _blank_survey(ctx: Context, mask: View, bias: View, keys: int) -> Survey:
-    stride = (keys + 2 * LANES - 1) // LANES * LANES
+    stride = (keys + HEIGHT + LANES - 1) // LANES * LANES
     return Survey(
         stride,
         scratch(ctx, _survey_rows(mask) * stride, np.uint32),

@@ -103,7 +103,8 @@ def _pack_columns(packed: Array, stride: int, view: View, start: int, rows: int,
 @jit
 def _pack(ctx: Context, view: View, start: int, rows: int) -> _Packed:
     stride = _round_up(view.columns, WIDTH)
-    data = scratch(ctx, _round_up(rows, HEIGHT) * stride, np.float32)
+    # A tile of columns may reach past the end of the last row.
+    data = scratch(ctx, _round_up(rows, HEIGHT) * stride + HEIGHT, np.float32)
     zero_sums, bound = scratch(ctx, stride, np.float32), ZERO
     for column in range(0, stride, WIDTH):
         target, count = data[column:], view.columns - column
@@ -220,7 +221,15 @@ def _attend_batch(
         if is_first_batch:
             _prefetch_rows(problem, block, number * rows_per_tile, rows_per_tile)
         scores = add_product(
-            zero_tile(), keys.data, key * keys.stride, keys.stride, 1, space.queries, 0, size
+            zero_tile(HEIGHT),
+            keys.data,
+            key * keys.stride,
+            keys.stride,
+            1,
+            space.queries,
+            0,
+            WIDTH,
+            size,
         )
         store_tile(space.weights, place, scores)
         _apply_masking(problem, survey, space, block, key, place)
@@ -240,7 +249,7 @@ def _attend_batch(
         for number in range(tiles.size):
             start, place = tiles[number] * values.stride + column, number * TILE_SIZE
             sums = add_product(
-                sums, values.data, start, 1, values.stride, space.weights, place, HEIGHT
+                sums, values.data, start, 1, values.stride, space.weights, place, WIDTH, HEIGHT
             )
         store_tile(space.sums, column * WIDTH, sums)
     return peaks, fma(totals, decay, added)
@@ -284,7 +293,7 @@ def attend_by_tiles(ctx: Context, task: int, shares: int, problem: Problem, surv
         scratch(ctx, query.columns * WIDTH, np.float32),
         scratch(ctx, _TILES_PER_BATCH * TILE_SIZE, np.float32),
         scratch(ctx, TILE_SIZE, np.float32),
-        scratch(ctx, values.stride * WIDTH, np.float32),
+        scratch(ctx, _round_up(value.columns, HEIGHT) * WIDTH, np.float32),
         scratch(ctx, tile_count, np.int64),
         scratch(ctx, tile_count, np.float32),
     )

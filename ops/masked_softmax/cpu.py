@@ -15,7 +15,8 @@ from opwright.ops.kernel.broadcast import (
 )
 from opwright.ops.kernel.memory import STREAMING_BYTES, copy_streaming, task_bytes
 from opwright.ops.kernel.simd_math import LANES
-from opwright.ops.masked_softmax.cpu_masking import Masking, Row, masking_of, or_empty, softmax_row
+from opwright.ops.kernel.tensors import or_empty
+from opwright.ops.masked_softmax.cpu_masking import Masking, Row, masking_of, softmax_row
 
 # Rows gather in a block this large before they are streamed out in whole, aligned cache lines.
 _BLOCK = 2048

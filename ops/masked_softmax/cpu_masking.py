@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opwright.models.dtypes import Array
-from opwright.ops.kernel import Context, Tensor, jit, scratch, simd
+from opwright.ops.kernel import jit, simd
 from opwright.ops.kernel.memory import fill, prefetch
 from opwright.ops.kernel.native import jit_inline
 from opwright.ops.kernel.simd import VECTOR_BYTES
@@ -59,14 +59,6 @@ def masking_of(scale: Any, fill_value: Any, invert: int, fills: str, zeroes: str
         zeroes != "nothing",
         zeroes == "nan_rows",
     )
-
-
-@jit
-def or_empty(ctx: Context, tensor: Tensor | None, dtype: Any) -> Tensor:
-    """An absent input as one with no data and no axes, so that one compiled loop serves both."""
-    if tensor is None:
-        return Tensor(scratch(ctx, 0, dtype), scratch(ctx, 0, np.int64))
-    return tensor
 
 
 @jit_inline

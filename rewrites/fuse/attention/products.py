@@ -178,13 +178,16 @@ def fuse_merging_heads(g: Site, node: ir.Node) -> Replacement:
 def fuse_reshaping_heads(g: Site, node: ir.Node) -> Replacement:
     """Drop nodes that only restore the shape in which MaskedAttention wrote its result."""
     (source,), (result,) = operands(node, 1), node.outputs
+    leading = (g.shape(source) or ())[:2]
     if reshape := made_by(source, "Reshape"):
-        (source,) = operands(reshape, 1)
+        source, sizes = operands(reshape, 2)
+        if (known := g.constant(sizes)) is None or known[:2].tolist() != [0, 0]:
+            return None
     if not made_by(source, ATTENTION_OP) or None in (g.shape(result) or (None,)):
         return None
     if result.is_graph_output() and node.op_type == "Identity":
         return None
-    return source if g.shape(source) == g.shape(result) else None
+    return source if g.shape(result) == (*leading, *(g.shape(source) or ())[2:]) else None
 
 
 @rule(Stage.FUSE, "Shape")

@@ -13,6 +13,7 @@ from opwright.ops.masked_attention.definition import MASKED_ATTENTION
 from opwright.ops.shapes import Dims
 from opwright.rewrites.fuse.attention.logits import FILL_OP
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
+from opwright.rewrites.tune.linear import LINEAR_OP
 
 _ELEMENTWISE = {
     *("Abs", "Add", "Cast", "Clip", "Div", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish"),
@@ -164,6 +165,8 @@ def _is_row_wise(region: Region, node: ir.Node) -> bool:
     others = [
         shape_of(each) for index, each in enumerate(node.inputs) if each and index not in rows
     ]
+    if name == LINEAR_OP:
+        return 0 in rows and 1 not in rows
     if name == "MatMul":
         return rows == [0] and len(others[0] or ()) == 2
     if not all(shape is not None and set(shape[:-1]) <= {1} for shape in others):

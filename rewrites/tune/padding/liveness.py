@@ -16,8 +16,8 @@ from opwright.ops.graph.builder import Builder, Decline, Value
 from opwright.ops.graph.inference import constant_integers
 from opwright.ops.masked_attention.definition import MASKED_ATTENTION
 from opwright.rewrites.fuse.attention.logits import FILL_OP
-from opwright.rewrites.fuse.padding.region import Region, masks_rows
 from opwright.rewrites.matching import made_by, operands
+from opwright.rewrites.tune.padding.region import Region, masks_rows
 
 # No score of a finite model comes near making up for a fill this low.
 CERTAINLY_VANISHING = -1e30

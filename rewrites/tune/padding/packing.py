@@ -19,19 +19,19 @@ from opwright.ops.masked_attention.definition import MASKED_ATTENTION
 from opwright.rewrites import editing
 from opwright.rewrites.driver import Log
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
-from opwright.rewrites.fuse.padding import liveness
-from opwright.rewrites.fuse.padding.region import (
+from opwright.rewrites.rule import Rule, Stage
+from opwright.rewrites.tune.padding import liveness
+from opwright.rewrites.tune.padding.region import (
     Region,
     find_region,
     first_masked_attention,
     row_inputs,
 )
-from opwright.rewrites.rule import Rule, Stage
 
 RULE = Rule(
     "skip-padded-rows",
     "Leave out the rows of a padded batch that cannot affect any output.",
-    Stage.FUSE,
+    Stage.TUNE,
     roots=(),
     apply=lambda g, node: None,
 )

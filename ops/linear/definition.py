@@ -1,0 +1,87 @@
+"""What Linear means."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from opwright.models.dtypes import Array
+from opwright.ops.define import define_op
+from opwright.ops.record import Sample
+from opwright.ops.shapes import Shape, Spec, require
+
+if TYPE_CHECKING:
+    from opwright.ops.graph.builder import Builder, Value
+
+PANEL_WIDTH = 32
+
+
+def check_panels(x_rank: int, depth: int, panel_rank: int, panel_depth: int, width: int) -> None:
+    """Shared with the kernel. The sizes are those of last and next-to-last axes."""
+    require(x_rank > 0, "x needs at least one axis")
+    require(panel_rank == 3 and width == PANEL_WIDTH, "panels must be [count, depth, 32]")
+    require(depth == panel_depth, "x has depth {}, but the panels have {}", depth, panel_depth)
+
+
+def reference(
+    x: Array, panels: Array, bias: Array | None = None, residual: Array | None = None
+) -> Array:
+    """`x @ weights + bias + residual`, with the weights in the order in which the kernel reads.
+
+    `panels[p]` is `weights[:, 32 * p : 32 * p + 32]`. `bias` is a vector, and `residual` has the
+    shape of the result.
+    """
+    panel_depth, width = (1, 1, *panels.shape)[-2:]
+    check_panels(x.ndim, (1, *x.shape)[-1], panels.ndim, panel_depth, width)
+    result: Array = x @ panels.swapaxes(0, 1).reshape(panel_depth, len(panels) * width)
+    if bias is not None:
+        require(bias.shape == result.shape[-1:], "bias must have one value for each column")
+        result = result + bias
+    if residual is not None:
+        require(residual.shape == result.shape, "residual must have the shape of the result")
+        result = result + residual
+    return result
+
+
+def shapes(x: Spec, panels: Spec, bias: Spec | None, residual: Spec | None) -> list[Shape]:
+    count = panels.shape[0] if panels.shape else None
+    return [(*x.shape[:-1], count * PANEL_WIDTH if isinstance(count, int) else None)]
+
+
+def decompose(
+    g: Builder, x: Value, panels: Value, bias: Value | None, residual: Value | None
+) -> Value:
+    result = g.MatMul(x, g.Flatten(g.Transpose(panels, perm=[1, 0, 2]), axis=1))
+    for addend in (bias, residual):
+        result = result if addend is None else g.Add(result, addend)
+    return result
+
+
+def samples(random: np.random.Generator) -> Iterator[Sample]:
+    def tensors(*shapes: tuple[int, ...]) -> list[Array]:
+        return [random.standard_normal(shape, np.float32) for shape in shapes]
+
+    yield Sample(*tensors((3, 4), (1, 4, 32)))
+    yield Sample(*tensors((7,), (2, 7, 32), (64,)))
+    yield Sample(*tensors((3, 47, 601), (11, 601, 32), (352,), (3, 47, 352)))
+    x, panels, residual = tensors((2, 300), (3, 300, 32), (2, 96))
+    yield Sample(x, panels, None, residual)
+    yield Sample(x[:0], panels)
+    yield Sample(x[:, 1:], panels, raises="x has depth 299")
+    yield Sample(x, panels[..., 1:], raises="panels must be")
+    yield Sample(x, panels, x[0], raises="bias must have")
+    yield Sample(x, panels, None, residual.T, raises="residual must have")
+
+
+LINEAR = define_op(
+    "Linear",
+    inputs=dict.fromkeys(("x", "panels", "bias", "residual"), np.float32),
+    outputs={"y": np.float32},
+    reference=reference,
+    shapes=shapes,
+    decompose=decompose,
+    cpu="opwright.ops.linear.cpu:linear",
+    samples=samples,
+)
