@@ -19,6 +19,7 @@ from opwright.rewrites import editing
 from opwright.rewrites.rule import ANY_OP, Rule, Site, Stage, all_rules
 from opwright.rewrites.targets import Target
 from opwright.rewrites.targets.objections import Invalid, Unavoidable, WrongResult
+from opwright.rewrites.targets.validity import malformation
 
 LONGEST_CHAIN = 48
 DEEPEST_CALL = 64
@@ -52,6 +53,8 @@ class Driver:
                 self._rules[rule.stage, root].append(rule)
         self._ordered: dict[tuple[Stage, str], list[Rule]] = {}
         self._stage = Stage.RECOGNIZE
+        # Rules take it that nodes fit their schemas, so after one that does not, none runs.
+        self._is_malformed = False
         self._calls: list[ir.Function] = []
 
     def run(self, graph: ir.Graph, stage: Stage) -> None:
@@ -77,6 +80,8 @@ class Driver:
             self._sweep(body, node, chain)
             self.facts.reconsider(node)
         self.facts.infer(node)
+        if self._stage is Stage.RECOGNIZE and not chain and malformation(node, self.facts):
+            self._is_malformed = True
         function = self.facts.model.functions.get(node.op_identifier())
         if function is not None and not catalog.find(node.domain, node.op_type):
             self._enter_function(node, function, chain)
@@ -98,6 +103,8 @@ class Driver:
             unmended[node] = objection
 
     def _try(self, stage: Stage, node: ir.Node, chain: tuple[str, ...]) -> bool:
+        if self._is_malformed:
+            return False
         name = op_name(node)
         if (rules := self._ordered.get((stage, name))) is None:
             rules = [*self._rules[stage, name], *self._rules[stage, ANY_OP]]

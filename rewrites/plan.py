@@ -58,12 +58,12 @@ def _run_stages(driver: Driver, skipped: Collection[str], ignore_padding: bool) 
     driver.log.illegal.clear()
     driver.run(model.graph, Stage.RECOGNIZE)
     if driver.target.fuses:
-        driver.run(model.graph, Stage.TUNE)
+        driver.run(model.graph, Stage.FUSE)
     changes_before = driver.log.changes.total()
     driver.run(model.graph, Stage.LOWER)
     if driver.target.fuses and driver.log.changes.total() > changes_before:
         # What a lowering writes, attention above all, may be worth fusing too.
-        driver.run(model.graph, Stage.TUNE)
+        driver.run(model.graph, Stage.FUSE)
         driver.run(model.graph, Stage.LOWER)
     if driver.target.fuses and any(op_name(node) == ATTENTION_OP for node in model.graph):
         driver.run(model.graph, Stage.TUNE)

@@ -61,7 +61,7 @@ def _multiplier(height: int, shorter: Any) -> Any:
 
 
 # A loop for each height, so that a few rows, as in decoding, cost only their share.
-_multiply = jit_inline(lambda sums, rows, x, panel, depth: None)
+_multiply: Any = jit_inline(lambda sums, rows, x, panel, depth: None)
 for _height in range(1, HEIGHT + 1):
     _multiply = _multiplier(_height, _multiply)
 

@@ -63,7 +63,7 @@ def samples(random: np.random.Generator) -> Iterator[Sample]:
     def tensors(*shapes: tuple[int, ...]) -> list[Array]:
         return [random.standard_normal(shape, np.float32) for shape in shapes]
 
-    yield Sample(*tensors((3, 4), (1, 4, 32)))
+    yield Sample(*tensors((1, 2), (1, 2, 32)))
     yield Sample(*tensors((7,), (2, 7, 32), (64,)))
     yield Sample(*tensors((3, 47, 601), (11, 601, 32), (352,), (3, 47, 352)))
     x, panels, residual = tensors((2, 300), (3, 300, 32), (2, 96))

@@ -19,16 +19,32 @@ def objection(node: ir.Node, facts: Facts) -> str | None:
     # Old exporters wrote integer constants before ONNX allowed them, and runtimes take them.
     if schema is None or (schema.name == "Constant" and opset < 9):
         return None
-    layout = len(node.inputs), tuple(node.attributes)
     return (
-        _objection_to_layout(schema, *layout)
+        malformation(node, facts)
         or _stale_declaration(node, facts, schema)
         or _objection_to_types(schema, opset, signature_of(schema, node))
     )
 
 
+def malformation(node: ir.Node, facts: Facts) -> str | None:
+    """What is wrong with the node's inputs and attributes, whatever their types."""
+    schema = schemas.find(node.op_type, facts.model.opset_imports.get(node.domain, 1), node.domain)
+    if schema is None:
+        return None
+    present = tuple(value is not None for value in node.inputs)
+    return _objection_to_layout(schema, present, len(node.outputs), tuple(node.attributes))
+
+
 @functools.cache
-def _objection_to_layout(schema: OpSchema, inputs: int, attributes: tuple[str, ...]) -> str | None:
+def _objection_to_layout(
+    schema: OpSchema, present: tuple[bool, ...], outputs: int, attributes: tuple[str, ...]
+) -> str | None:
+    inputs = len(present)
+    if not schema.min_output <= outputs <= schema.max_output:
+        return Invalid(f"version {schema.since_version} of the op does not give {outputs} outputs")
+    for formal, is_present in zip(schema.inputs, present, strict=False):
+        if not is_present and formal.option == OpSchema.FormalParameterOption.Single:
+            return Invalid(f"it lacks the input {formal.name!r}")
     if not schema.min_input <= inputs <= schema.max_input:
         return Invalid(f"version {schema.since_version} of the op does not take {inputs} inputs")
     for name, attribute in schema.attributes.items():
