@@ -83,6 +83,15 @@ def test_float16_with_a_softmax_in_float32():
     assert_unchanged(model, result, attention_feeds(40, np.float16), 4e-3)
 
 
+def test_a_fill_is_not_merged_with_an_additive_mask_of_the_same_value():
+    body = f"""{SCORES}  n = Not(m)  low = Cast<to = 10>(big)  a = Where(n, low, s)
+        w = Cast<to = 1>(a)  o = Where(m, big, zero)  l = Add(w, o)  p = Softmax(l)
+        h = Cast<to = 10>(p)  y = MatMul(h, v)"""
+    model = attention_model(body, "float16[b, 3, n, 8] y", "float16")
+    result = opwright.rewrite(model, fuse=True, verify=False)
+    assert_unchanged(model, result, attention_feeds(9, np.float16), 4e-3)
+
+
 @pytest.mark.parametrize(
     ("body", "outputs", "reason"),
     [

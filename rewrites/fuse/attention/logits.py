@@ -171,7 +171,7 @@ def _absorb_fill(g: Builder, logits: Logits, fill: Fill) -> Logits | None:
             scores=fill.x, mask=fill.mask, invert=fill.invert, fill=value, fills=fills
         )
     # Two fills with one value are one fill, if no bias was added between them.
-    is_adjacent = logits.fills == "scores" or logits.bias is None
+    is_adjacent = logits.fills == "scores" or (logits.fills == "sum" and logits.bias is None)
     if (
         is_adjacent
         and g.constant(value) is not None
