@@ -119,6 +119,9 @@ def _find_borders(region: Region, members: set[ir.Node]) -> None:
                 entries[value] = None
         for value in node.outputs:
             region.exits += [use for use in value.uses() if use.node not in members]
+    for reader, _ in region.exits:
+        if reader.graph is not region.nodes[0].graph:
+            raise Decline(f"{describe(reader)} reads the padded rows from inside a subgraph")
     region.entries = list(entries)
 
 
