@@ -76,14 +76,15 @@ def copy_streaming(
 
 
 @intrinsic
-def _prefetch_line(typing: Any, address: Any) -> Any:
+def _prefetch_line(typing: Any, address: Any, will_write: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        for_reading, second_level, of_data = map(ir.IntType(32), (0, 2, 1))
-        arguments = [builder.inttoptr(values[0], BYTES), for_reading, second_level, of_data]
+        # Whether to write, which cache (3 is the nearest), and that it is data rather than code.
+        hints = (1, 3, 1) if will_write.literal_value else (0, 2, 1)
+        arguments = [builder.inttoptr(values[0], BYTES), *map(ir.IntType(32), hints)]
         emit_c_call(builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
         return context.get_dummy_value()
 
-    return types.none(types.int64), emit
+    return types.none(types.int64, will_write), emit
 
 
 @jit_inline
@@ -91,4 +92,9 @@ def prefetch(array: Array, start: int, count: int) -> None:
     """Start fetching these elements. It is only a hint, so they may lie outside the array."""
     first = address_of(array) + start * array.itemsize
     for address in range(first, first + count * array.itemsize, _CACHE_LINE):
-        _prefetch_line(address)
+        _prefetch_line(address, False)
+
+
+@jit_inline
+def prefetch_to_write(array: Array, index: int) -> None:
+    _prefetch_line(address_of(array) + index * array.itemsize, True)

@@ -7,12 +7,10 @@ the entries, which tells every share where its output starts. Other input takes 
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
 
 from opwright.models.dtypes import Array
 from opwright.ops.kernel import Context, Tensor, jit, output, parallel_for, require, scratch, simd
-from opwright.ops.kernel.memory import fill, task_bytes
-from opwright.ops.kernel.native import BYTES, address_of, emit_c_call, intrinsic
+from opwright.ops.kernel.memory import fill, prefetch_to_write, task_bytes
 from opwright.ops.sparse_fill_empty_rows.definition import check_ranks, check_row, check_sizes
 
 jit(check_ranks)
@@ -39,19 +37,6 @@ class _Job(NamedTuple):
     default: Any
     is_empty: Array
     destinations: Array
-
-
-@intrinsic
-def _prefetch(typing: Any, address: Any) -> Any:
-    """Ask for a cache line that is about to be written. Any address is harmless."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        for_writing, keep_nearest, is_data = map(ir.IntType(32), (1, 3, 1))
-        arguments = [builder.inttoptr(values[0], BYTES), for_writing, keep_nearest, is_data]
-        emit_c_call(builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
-        return values[0]
-
-    return address(address), emit
 
 
 @jit
@@ -176,7 +161,7 @@ def _number_within_rows(source: _Entries, numbers: Array, row_sizes: Array) -> N
     fill(row_sizes, 0, np.uint32(0), row_sizes.size)
     for entry in range(numbers.size):
         coming = _row(source, min(entry + _LOOKAHEAD, numbers.size - 1))
-        _prefetch(address_of(row_sizes) + coming * row_sizes.itemsize)
+        prefetch_to_write(row_sizes, coming)
         row = _row(source, entry)
         if _at(row) >= _at(row_sizes.size):
             check_row(entry, row, row_sizes.size)
@@ -192,8 +177,8 @@ def _scatter(ctx: Context, task: int, tasks: int, job: _Job, out: _Entries, star
         destinations[_at(entry)] += starts[_at(_row(source, entry))]
     for entry in range(start, stop):
         coming = destinations[_at(min(entry + _LOOKAHEAD, stop - 1))]
-        _prefetch(address_of(out.indices) + coming * _rank(out.rank) * out.indices.itemsize)
-        _prefetch(address_of(out.values) + coming * out.values.itemsize)
+        prefetch_to_write(out.indices, coming * _rank(out.rank))
+        prefetch_to_write(out.values, coming)
         _move(out, destinations[_at(entry)], source, entry)
     start, stop = _share(is_empty.size, task, tasks)
     for row in range(start, stop):
