@@ -1,15 +1,14 @@
 """Wrapping a kernel as `OrtStatus *compute(state, OrtKernelContext *)`, for one kind of node."""
 
 import re
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
 
-from opwright.models import dtypes
 from opwright.models.dtypes import Array, DType
 from opwright.models.errors import DefinitionError
 from opwright.ops.kernel.native import (
@@ -22,44 +21,10 @@ from opwright.ops.kernel.native import (
     jit,
 )
 from opwright.ops.kernel.scope import CONTEXT_TYPE, Context, emit_scoped_call
-from opwright.ops.kernel.tensors import BFLOAT16_BITS, FLOAT16_BITS, Tensor, locate_input
-from opwright.ops.record import Binding, Op, Operand
-from opwright.ops.runtime.abi import State
+from opwright.ops.kernel.tensors import Tensor, locate_input
+from opwright.ops.runtime.abi import SYMBOL, State
+from opwright.ops.runtime.variants import Variant
 from opwright.ops.shapes import require
-
-SYMBOL = "opwright_compute"
-_HALF_FLOATS: dict[DType, DType] = {dtypes.FLOAT16: FLOAT16_BITS, dtypes.BFLOAT16: BFLOAT16_BITS}
-
-
-class Variant(NamedTuple):
-    """All that is settled when a kernel is compiled."""
-
-    inputs: tuple[tuple[DType | None, str | None], ...]
-    """The dtype, or None if absent, and for a scalar the complaint about any other rank."""
-    attributes: tuple[tuple[str, str], ...]
-    """The kind, and a string's text."""
-
-    @classmethod
-    def of(
-        cls, op: Op, binding: Binding, present: tuple[bool, ...], keywords: Mapping[str, Any]
-    ) -> "Variant":
-        def storage(operand: Operand) -> DType:
-            dtype = operand.dtype(binding)
-            if op.moves_bits and isinstance(operand.type, str):
-                return np.dtype(f"u{dtype.itemsize}")
-            return _HALF_FLOATS.get(dtype, dtype)
-
-        kinds = {attribute.name: attribute.kind for attribute in op.attributes}
-        return cls(
-            tuple(
-                (storage(each) if given else None, each.rank_complaint if each.is_scalar else None)
-                for each, given in zip(op.inputs, present, strict=True)
-            ),
-            tuple(
-                (kinds.get(name, "int"), value if isinstance(value, str) else "")
-                for name, value in keywords.items()
-            ),
-        )
 
 
 def llvm_source(kernel: Any, variant: Variant) -> tuple[str, bool]:

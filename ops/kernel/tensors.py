@@ -21,10 +21,6 @@ from opwright.ops.kernel.scope import Context, scratch
 from opwright.ops.runtime.abi import Slot
 from opwright.ops.shapes import require
 
-# Numba has no 16-bit floats on the CPU. `simd.load` and `simd.store` convert these.
-FLOAT16_BITS = np.dtype([("float16", np.uint16)])
-BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])
-
 
 class Tensor(NamedTuple):
     data: Array

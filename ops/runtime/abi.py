@@ -3,6 +3,8 @@
 from enum import IntEnum
 
 API_VERSION = 18
+# The one function that a compiled kernel exports.
+SYMBOL = "opwright_compute"
 
 
 class Slot(IntEnum):

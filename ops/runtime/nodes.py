@@ -35,7 +35,7 @@ def cpu_address(
 ) -> int:
     if op.cpu is None:
         return numpy_kernels.address(api, op, binding, present, keywords)
-    from opwright.ops.runtime import kernel_cache  # imports Numba
+    from opwright.ops.runtime import kernel_cache  # imports LLVM
 
     return kernel_cache.address(op, binding, present, keywords)
 

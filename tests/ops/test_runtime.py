@@ -195,8 +195,9 @@ def test_the_cache_is_filled_by_many_processes_used_and_mended(fused, tmp_path):
     racers = [subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) for _ in range(3)]
     assert [racer.communicate(timeout=240)[0].decode() for racer in racers] == [RAN_FILL] * 3
     (kernel,) = tmp_path.iterdir()
+    script = "print(run(), {'onnx', 'numba'} & set(sys.modules))"
     written, code = kernel.stat().st_mtime_ns, kernel.read_bytes()
-    assert run_fill(fused, tmp_path, "print(run(), 'onnx' in sys.modules)").endswith("]] False\n")
+    assert run_fill(fused, tmp_path, script).endswith("]] set()\n")
     assert kernel.stat().st_mtime_ns == written
 
     kernel.write_bytes(code[:500] + bytes(len(code) - 500))

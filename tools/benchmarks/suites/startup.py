@@ -10,6 +10,7 @@ from pathlib import Path
 
 from opwright import pipeline
 from opwright.models import examples
+from opwright.tools.benchmarks import pretrained
 from opwright.tools.benchmarks.results import Table
 from opwright.tools.benchmarks.timing import duration
 
@@ -25,7 +26,7 @@ def _seconds_to_open(model: Path, cache: Path) -> float:
 
 def tables() -> Iterator[Table]:
     table = Table("Opening a session, whole process", ["Model", "Cold cache", "Warm cache"])
-    for example in examples.paths():
+    for example in (*examples.paths(), pretrained.exported("cross-encoder")):
         with tempfile.TemporaryDirectory() as folder:
             model, cache = Path(folder, "fused.onnx"), Path(folder, "cache")
             pipeline.rewrite(example, fuse=True, verify=False).save(model)
