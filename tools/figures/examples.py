@@ -17,6 +17,7 @@ from opwright.ops.sparse_fill_empty_rows.definition import SPARSE_FILL_EMPTY_ROW
 from opwright.ops.tensor_split.definition import TENSOR_SPLIT
 
 _MOST_ELEMENTS = 1024
+_MOST_UNCROPPED = 64
 _MOST_PIECES = 64
 _COMFORTABLE_SIZE = 48
 _CROPPED_LENGTH = 5
@@ -99,6 +100,8 @@ def _small_samples(op: Op) -> Iterator[Sample]:
     for sample in op.samples(np.random.default_rng(0), *binding.values()):
         if sample.raises is None:
             yield Sample(*map(_cropped, sample.inputs), **sample.attributes)
+            if all(data is None or data.size <= _MOST_UNCROPPED for data in sample.inputs):
+                yield sample  # for an op that fixes a size which cropping would change
 
 
 def _clarity(sample: Sample) -> tuple[int, int]:
