@@ -25,15 +25,13 @@ def _blend(out: Array, x: Array, mask: Array, value: Any, invert: bool, streams:
     is_in_place = address_of(out) == address_of(x)
     whole = out.size - out.size % VECTOR_BYTES
     for group in range(0, whole, VECTOR_BYTES):
-        chosen = simd.load(mask, group, VECTOR_BYTES) ^ invert
-        if is_in_place and not simd.any_lane(chosen):
+        if is_in_place and not simd.any_lane(simd.load(mask, group, VECTOR_BYTES) ^ invert):
             continue
-        reads_x = not simd.all_lanes(chosen)
+        # A wholly masked group reads x too: skipping those reads is slower on large tensors.
         for part in range(VECTOR_BYTES // lanes):
-            index, result = group + part * lanes, filled
-            if reads_x:
-                is_masked = simd.load(mask, index, lanes) ^ invert
-                result = simd.select(is_masked, filled, simd.load(x, index, lanes))
+            index = group + part * lanes
+            is_masked = simd.load(mask, index, lanes) ^ invert
+            result = simd.select(is_masked, filled, simd.load(x, index, lanes))
             if streams:
                 simd.stream(out, index, result)
             else:
