@@ -1,6 +1,7 @@
 """Draws the geometric means in a Markdown page's tables: `python -m ... PAGE.md PICTURE`."""
 
 import sys
+import textwrap
 from pathlib import Path
 
 import matplotlib
@@ -30,12 +31,12 @@ def draw(means: dict[str, dict[str, float]], path: Path) -> None:
         places = [index + offset for index in range(len(means))]
         label = "against stock onnxruntime" if name == "onnxruntime" else "against the fastest peer"
         axes.bar_label(axes.barh(places, ratios, 0.38, color=colour, label=label), fmt=" %.1fx")
-    axes.set_yticks(range(len(means)), list(means))
+    axes.set_yticks(range(len(means)), [textwrap.fill(title, 40) for title in means])
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xlabel("opwright's speed (geometric mean)")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
+    axes.legend(loc="upper right", frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "opwright"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
