@@ -16,12 +16,12 @@ _TOOLCHAIN = {"llvmlite", "ml_dtypes", "numba", "numpy", *sys.stdlib_module_name
 _PLAIN = (bool, int, float, complex, str, bytes, np.generic, np.dtype, type(None))
 
 
-def fingerprint(*functions: Any) -> str:
-    """Cover the functions, all that they name, and the files in which those are written."""
+def fingerprint(kernel: Any) -> str:
+    """Cover the kernel, all that it names, and the files in which those are written."""
     digest = hashlib.sha256()
     files: dict[str, None] = {}
     seen: dict[int, Any] = {}
-    pending = list(functions)
+    pending = [kernel]
     while pending:
         item = pending.pop()
         if isinstance(item, _PLAIN):
