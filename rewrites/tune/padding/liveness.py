@@ -13,9 +13,10 @@ import onnx_ir as ir
 from opwright.models import dtypes
 from opwright.models.graphs import describe, op_name
 from opwright.ops.graph.builder import Builder, Decline, Value
-from opwright.ops.graph.inference import constant_integers
+from opwright.ops.graph.inference import constant_integers, shape_of
 from opwright.ops.masked_attention.definition import MASKED_ATTENTION
 from opwright.rewrites.fuse.attention.logits import FILL_OP
+from opwright.rewrites.fuse.attention.products import ATTENTION_OP
 from opwright.rewrites.matching import made_by, operands
 from opwright.rewrites.tune.padding.region import Region, masks_rows
 
@@ -63,6 +64,15 @@ def attended(g: Builder, masking: Masking, vanishing: float) -> Value:
     return g.Or(
         g.cast(is_seen, dtypes.BOOL), g.Unsqueeze(g.Equal(g.cast(all_see, dtypes.INT32), 0), [1])
     )
+
+
+def attends_across(region: Region, node: ir.Node, index: int) -> bool:
+    """Whether other tokens attend to the rows, as a decoder's do, under a mask made without them."""
+    if op_name(node) != ATTENTION_OP or index not in (1, 2):
+        return False
+    *_, mask, bias, spans = MASKED_ATTENTION.padded(node.inputs)
+    has_same_batch = (shape_of(node.outputs[0]) or ())[:1] == region.tokens[:1]
+    return spans is None and has_same_batch and not {mask, bias} & region.tainted
 
 
 def _countable(g: Builder, flags: Value) -> Value:

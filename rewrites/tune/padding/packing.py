@@ -104,8 +104,13 @@ class _Packer:
     def _live_rows(self, vanishing: float) -> Value:
         g, region = self._g, self._region
         length = g.Gather(self._sizes, [1])
-        reasons = [liveness.read_at_exit(g, region, *reader, length) for reader in self._readers]
-        maskings = [liveness.masking_of(g, node, vanishing) for node in region.attentions]
+        attentions, reasons = region.attentions, []
+        for node, index in self._readers:
+            if liveness.attends_across(region, node, index):
+                attentions.append(node)
+            else:
+                reasons.append(liveness.read_at_exit(g, region, node, index, length))
+        maskings = [liveness.masking_of(g, node, vanishing) for node in attentions]
         reasons += [liveness.attended(g, each, vanishing) for each in dict.fromkeys(maskings)]
         reasons += [
             liveness.not_finite(g, entry)
