@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 
 from opwright.models.dtypes import Array
-from opwright.ops.kernel.native import WORD, emit_c_call, intrinsic, jit, jit_inline
+from opwright.ops.kernel.native import WORD, intrinsic, jit_inline
 from opwright.ops.kernel.simd import (
     VECTOR_REGISTERS,
     Memory,
@@ -96,75 +96,3 @@ def add_product(
         vector = load(right, right_start + index * right_stride, WIDTH)
         tile = _add_outer_product(tile, left, left_start + index * step, row_stride, vector)
     return tile
-
-
-@intrinsic
-def _transpose_square(
-    typing: Any, target: Any, target_layout: Any, source: Any, source_layout: Any
-) -> Any:
-    """A layout is (start, stride, last row, columns). Later rows stand for the last one."""
-
-    def rows(context: Any, builder: Any, kind: Any, array: Any, layout: Any) -> list[Memory]:
-        start, stride, last, columns = cgutils.unpack_tuple(builder, layout)
-        numbers = [
-            emit_c_call(builder, "llvm.smin.i64", WORD, [WORD(row), last]) for row in range(LANES)
-        ]
-        starts = [builder.add(start, builder.mul(number, stride)) for number in numbers]
-        return [Memory(context, builder, kind, array, each, LANES, columns) for each in starts]
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vectors = [row.load() for row in rows(context, builder, source, *values[2:])]
-        half, indices = LANES // 2, ir.VectorType(_INT32, LANES)
-        zips = [
-            indices([_INT32(base + lane // 2 + lane % 2 * LANES) for lane in range(LANES)])
-            for base in (0, half)
-        ]
-        for _ in range(LANES.bit_length() - 1):  # that many perfect shuffles make a transpose
-            vectors = [
-                builder.shuffle_vector(vectors[row], vectors[row + half], order)
-                for row in range(half)
-                for order in zips
-            ]
-        # Backwards, so that the last row's own values land on it last.
-        targets = rows(context, builder, target, *values[:2])
-        for row, vector in reversed(list(zip(targets, vectors, strict=True))):
-            row.store(vector)
-        return context.get_dummy_value()
-
-    layout = types.UniTuple(types.int64, 4)
-    return types.none(target, layout, source, layout), emit
-
-
-@jit
-def transpose(
-    target: Array,
-    target_start: int,
-    target_stride: int,
-    source: Array,
-    source_start: int,
-    source_stride: int,
-    source_rows: int,
-    rows: int,
-    columns: int,
-) -> None:
-    """Write `rows` x `columns` of `source` as `columns` x `rows`. Its last row is repeated."""
-    for row in range(0, rows, LANES):
-        top = min(row, source_rows - 1)
-        for column in range(0, columns, LANES):
-            written = target_start + column * target_stride + row
-            read = source_start + top * source_stride + column
-            height, width = source_rows - top, columns - column
-            if min(height, width, rows - row) >= LANES:  # constants, so that nothing is masked
-                _transpose_square(
-                    target,
-                    (written, target_stride, LANES - 1, LANES),
-                    source,
-                    (read, source_stride, LANES - 1, LANES),
-                )
-            else:
-                _transpose_square(
-                    target,
-                    (written, target_stride, width - 1, rows - row),
-                    source,
-                    (read, source_stride, height - 1, width),
-                )

@@ -1,7 +1,7 @@
 """The Linear kernel.
 
 A task owns a block of rows and as many panels as stay in the second cache. Each tile of rows passes
-over all of them at full depth, so a result is written once, with its bias and its residual.
+over all of them at full depth, so a result is written once, with all that is applied to it.
 """
 
 from typing import Any, NamedTuple
@@ -22,8 +22,10 @@ from opwright.ops.kernel.tiles import (
     store_tile,
     zero_tile,
 )
-from opwright.ops.linear.definition import PANEL_WIDTH, check_panels
+from opwright.ops.linear.cpu_activations import activate, code_of
+from opwright.ops.linear.definition import PANEL_WIDTH, check_activation, check_panels
 
+jit(check_activation)
 jit(check_panels)
 
 _WEIGHT_BYTES_PER_TASK = 400 << 10
@@ -41,6 +43,7 @@ class _Problem(NamedTuple):
     rows: int
     depth: int
     columns: int
+    activation: int
 
 
 @jit_inline
@@ -78,6 +81,7 @@ def _compute_tile(problem: _Problem, sums: Array, row: int, rows: int, column: i
         place, result = start + index * problem.columns, simd.load(sums, index * WIDTH, WIDTH)
         if problem.bias.size:
             result = result + simd.load(problem.bias, column, WIDTH)
+        result = activate(result, problem.activation)
         if problem.residual.size:
             result = result + simd.load(problem.residual, place, WIDTH)
         simd.store(problem.out, place, result)
@@ -105,8 +109,14 @@ def _compute_block(
 
 @jit
 def linear(
-    ctx: Context, x: Tensor, panels: Tensor, bias: Tensor | None, residual: Tensor | None
+    ctx: Context,
+    x: Tensor,
+    panels: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: str,
 ) -> None:
+    check_activation(activation)
     depth, layout = size_from_end(x.shape, 0), panels.shape
     check_panels(
         x.shape.size, depth, layout.size, size_from_end(layout, 1), size_from_end(layout, 0)
@@ -129,7 +139,17 @@ def linear(
         or_empty(ctx, bias, np.float32),
         or_empty(ctx, residual, np.float32),
     )
-    problem = _Problem(x.data, panels.data, offsets.data, addends.data, out, rows, depth, columns)
+    problem = _Problem(
+        x.data,
+        panels.data,
+        offsets.data,
+        addends.data,
+        out,
+        rows,
+        depth,
+        columns,
+        code_of(activation),
+    )
 
     # Equal blocks, and enough of them, so that the threads finish together.
     down = _ceiling(rows, _MOST_ROWS)

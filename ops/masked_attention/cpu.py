@@ -18,7 +18,7 @@ from opwright.ops.masked_attention.packed import check_packing
 from opwright.ops.masked_softmax.cpu_masking import masking_of
 
 # With fewer queries, a tile's lanes are mostly idle.
-_FEWEST_QUERIES_FOR_TILES = WIDTH // 4
+_FEWEST_QUERIES_FOR_TILES = WIDTH // 2 + 1
 _MULTIPLICATIONS_PER_TASK = 1 << 15
 _TASKS_WANTED = 24
 # Each share of a head packs its keys and values anew, so it needs this many queries to pay.

@@ -6,7 +6,7 @@ from opwright.models.dtypes import Array
 from opwright.ops.kernel import Context, Tensor, jit, parallel_for, scratch
 from opwright.ops.masked_attention.cpu_problem import Problem, View
 from opwright.ops.masked_attention.cpu_rows import attend_by_rows
-from opwright.ops.masked_attention.cpu_survey import take_survey_alone
+from opwright.ops.masked_attention.cpu_survey import survey_heads
 from opwright.ops.masked_attention.cpu_tiles import attend_by_tiles
 from opwright.ops.masked_attention.packed import check_masking, check_packing, check_spans
 
@@ -54,8 +54,9 @@ def _attend_sequence(
     if queries == 1:
         attend_by_rows(ctx, group, _HEADS_PER_TASK, problem)
         return
-    survey = take_survey_alone(ctx, problem.mask, problem.bias, problem.masking.invert, keys)
-    for head in range(group * _HEADS_PER_TASK, min((group + 1) * _HEADS_PER_TASK, heads)):
+    ours = range(group * _HEADS_PER_TASK, min((group + 1) * _HEADS_PER_TASK, heads))
+    survey = survey_heads(ctx, problem.mask, problem.bias, problem.masking.invert, keys, ours)
+    for head in ours:
         attend_by_tiles(ctx, head, 1, problem, survey)
 
 

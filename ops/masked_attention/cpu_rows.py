@@ -1,4 +1,7 @@
-"""Attention for a few queries, as in decoding: one row at a time, straight from the inputs."""
+"""Attention for a few queries, as in decoding, straight from the inputs.
+
+The queries take turns on each run of keys or values, while it is in the nearest cache.
+"""
 
 from typing import Any
 
@@ -7,30 +10,36 @@ import numpy as np
 from opwright.models.dtypes import Array
 from opwright.ops.kernel import Context, jit, scratch, simd
 from opwright.ops.kernel.native import jit_inline
-from opwright.ops.kernel.simd_math import LANES, ZERO, fma, total
+from opwright.ops.kernel.simd_math import LANES, ZERO, fma
+from opwright.ops.kernel.squares import dot_products
 from opwright.ops.masked_attention.cpu_problem import Problem, View, start_of
 from opwright.ops.masked_softmax.cpu_masking import Row, softmax_row
 
 # Enough independent sums to hide the latency of an FMA.
 _SPAN = 4 * LANES
+_VALUES_PER_RUN = 32
+# Not a literal, for which Numba would compile the rows a second time.
+_FIRST_ROW = np.int64(0)
 
 
 @jit_inline
-def _dot(query: Array, query_start: int, key: Array, key_start: int, size: int) -> Any:
-    sums = simd.splat(ZERO, LANES)
-    whole = size - size % LANES
-    for column in range(0, whole, LANES):
-        left = simd.load(query, query_start + column, LANES)
-        sums = fma(left, simd.load(key, key_start + column, LANES), sums)
-    if whole < size:
-        left = simd.load_first(query, query_start + whole, LANES, size - whole)
-        sums = fma(left, simd.load_first(key, key_start + whole, LANES, size - whole), sums)
-    return total(sums)
+def _row(view: View, start: int, row: int) -> Row:
+    return Row(view.data, start + row * view.row_stride, int(view.columns > 1))
 
 
 @jit_inline
-def _weighted_sum(weights: Array, value: View, start: int, count: int) -> Any:
-    sums = simd.splat(ZERO, _SPAN)
+def _score(scores: Array, stride: int, problem: Problem, query_start: int, key_start: int) -> None:
+    query, key, keys = problem.query, problem.key, problem.value.rows
+    for first in range(0, keys, LANES):
+        start, last = key_start + first * key.row_stride, keys - first - 1
+        for row in range(scores.size // stride):
+            vector = query.data[query_start + row * query.row_stride :]
+            products = dot_products(vector, key.columns, key.data, start, key.row_stride, last)
+            simd.store(scores, row * stride + first, products)
+
+
+@jit_inline
+def _add_weighted(sums: Any, weights: Array, value: View, start: int, count: int) -> Any:
     for key in range(weights.size):
         row = simd.load_first(value.data, start + key * value.row_stride, _SPAN, count)
         sums = fma(row, weights[key], sums)
@@ -38,36 +47,47 @@ def _weighted_sum(weights: Array, value: View, start: int, count: int) -> Any:
 
 
 @jit_inline
-def _row(view: View, out: View, batch: int, head: int, row: int) -> Row:
-    start = start_of(view, out, batch, head) + row * view.row_stride
-    return Row(view.data, start, int(view.columns > 1))
+def _mix(sums: Array, weights: Array, stride: int, value: View, start: int, count: int) -> None:
+    """The weighted sums of `count` columns, or of as many as a span holds."""
+    for first in range(0, value.rows, _VALUES_PER_RUN):
+        stop, place = min(first + _VALUES_PER_RUN, value.rows), start + first * value.row_stride
+        for row in range(sums.size // _SPAN):
+            run = weights[row * stride + first : row * stride + stop]
+            old = simd.load(sums, row * _SPAN, _SPAN) if first else simd.splat(ZERO, _SPAN)
+            if count >= _SPAN:  # a constant count, so that the loads are not masked
+                simd.store(sums, row * _SPAN, _add_weighted(old, run, value, place, _SPAN))
+            else:
+                simd.store(sums, row * _SPAN, _add_weighted(old, run, value, place, count))
+
+
+@jit
+def attend_rows(ctx: Context, problem: Problem, planes: range, first_row: int) -> None:
+    """The rows from `first_row` on, of each of these heads."""
+    query, key, value, mask, bias, out, masking = problem
+    keys, rows = value.rows, out.rows - first_row
+    stride = (keys + LANES - 1) // LANES * LANES
+    scores, work = scratch(ctx, rows * stride, np.float32), scratch(ctx, keys + LANES, np.float32)
+    sums = scratch(ctx, rows * _SPAN, np.float32)
+    for plane in planes:
+        batch, head = plane // out.heads, plane % out.heads
+        query_start = start_of(query, out, batch, head) + first_row * query.row_stride
+        _score(scores, stride, problem, query_start, start_of(key, out, batch, head))
+        mask_start, bias_start = start_of(mask, out, batch, head), start_of(bias, out, batch, head)
+        for row in range(rows):
+            masks = _row(mask, mask_start, first_row + row), _row(bias, bias_start, first_row + row)
+            place = row * stride
+            softmax_row(scores, place, keys, work, masking, Row(scores, place, 1), *masks)
+        value_start = start_of(value, out, batch, head)
+        out_start = start_of(out, out, batch, head) + first_row * out.row_stride
+        for column in range(0, out.columns, _SPAN):
+            count = out.columns - column
+            _mix(sums, scores, stride, value, value_start + column, count)
+            for row in range(rows):
+                result = simd.load(sums, row * _SPAN, _SPAN)
+                simd.store_first(out.data, out_start + row * out.row_stride + column, result, count)
 
 
 @jit
 def attend_by_rows(ctx: Context, task: int, heads_per_task: int, problem: Problem) -> None:
-    query, key, value, mask, bias, out, masking = problem
-    keys = value.rows
-    scores, weights = scratch(ctx, keys, np.float32), scratch(ctx, keys, np.float32)
-    work = scratch(ctx, keys + LANES, np.float32)
-    first = task * heads_per_task
-    for plane in range(first, min(first + heads_per_task, out.batches * out.heads)):
-        batch, head = plane // out.heads, plane % out.heads
-        key_start, value_start = start_of(key, out, batch, head), start_of(value, out, batch, head)
-        for row in range(out.rows):
-            query_start = _row(query, out, batch, head, row).start
-            for index in range(keys):
-                row_start = key_start + index * key.row_stride
-                scores[index] = _dot(query.data, query_start, key.data, row_start, key.columns)
-            mask_row, bias_row = (
-                _row(mask, out, batch, head, row),
-                _row(bias, out, batch, head, row),
-            )
-            softmax_row(weights, 0, keys, work, masking, Row(scores, 0, 1), mask_row, bias_row)
-            out_start = _row(out, out, batch, head, row).start
-            for column in range(0, out.columns, _SPAN):
-                count = out.columns - column
-                if count >= _SPAN:  # a constant count, so that the loads are not masked
-                    sums = _weighted_sum(weights, value, value_start + column, _SPAN)
-                else:
-                    sums = _weighted_sum(weights, value, value_start + column, count)
-                simd.store_first(out.data, out_start + column, sums, count)
+    stop = min((task + 1) * heads_per_task, problem.out.batches * problem.out.heads)
+    attend_rows(ctx, problem, range(task * heads_per_task, stop), _FIRST_ROW)

@@ -127,9 +127,19 @@ def take_survey(ctx: Context, mask: View, bias: View, invert: bool, keys: int) -
 
 
 @jit
-def take_survey_alone(ctx: Context, mask: View, bias: View, invert: bool, keys: int) -> Survey:
-    """For a task, which cannot start others."""
+def _rows_for(view: View, heads: range) -> range:
+    first, last = min(heads.start, view.heads - 1), min(heads.stop, view.heads)
+    return range(first * _blocks(view), last * _blocks(view) if view.data.size else 0)
+
+
+@jit
+def survey_heads(
+    ctx: Context, mask: View, bias: View, invert: bool, keys: int, heads: range
+) -> Survey:
+    """Some heads of one sequence, within a task, which cannot start others."""
     survey = _blank_survey(ctx, mask, bias, keys)
-    everything = max(_survey_rows(mask), _survey_rows(bias))
-    _survey_blocks(ctx, 0, everything, survey, mask, bias, invert, keys)
+    for index in _rows_for(mask, heads):
+        _survey_mask(survey, mask, invert, keys, index)
+    for index in _rows_for(bias, heads):
+        _survey_bias(survey, bias, keys, index)
     return survey

@@ -28,6 +28,7 @@ from opwright.ops.kernel.simd_math import (
     largest,
     magnitude,
 )
+from opwright.ops.kernel.squares import transpose
 from opwright.ops.kernel.tiles import (
     HEIGHT,
     TILE_SIZE,
@@ -35,15 +36,17 @@ from opwright.ops.kernel.tiles import (
     add_product,
     load_scaled_tile,
     store_tile,
-    transpose,
     zero_tile,
 )
 from opwright.ops.masked_attention.cpu_problem import Problem, View, start_of
+from opwright.ops.masked_attention.cpu_rows import attend_rows
 from opwright.ops.masked_attention.cpu_survey import ALL_QUERIES, Survey, survey_start
 from opwright.ops.masked_softmax.cpu_masking import gives_zeros, logits_of
 
 # The keys whose weights stay in the nearest cache between the two products.
 _TILES_PER_BATCH = 128 // HEIGHT
+# One query on its own costs about as much as this many lanes of a tile.
+_LANES_PER_ROW = 3
 _VERY_LOW = np.float32(-1000)
 _ROUNDING_MARGIN = np.float32(1.01)
 
@@ -308,6 +311,11 @@ def attend_by_tiles(ctx: Context, task: int, shares: int, problem: Problem, surv
         )
         norm = _load_queries(problem, space.queries, block.query_start, block.height)
         stop = _order_tiles(problem, survey, space, block, norm * keys.bound * _ROUNDING_MARGIN)
+        if (
+            block.height * value.rows * _LANES_PER_ROW < (stop - 1) * TILE_SIZE
+        ):  # a short last block
+            attend_rows(ctx, problem, range(plane, plane + 1), row)
+            break
         fill(space.sums, 0, ZERO, space.sums.size)
         peaks, totals = simd.splat(-INFINITY, WIDTH), simd.splat(ZERO, WIDTH)
         first = 0

@@ -1,4 +1,4 @@
-"""A product with constant weights, and the additions that follow it, as Linear.
+"""A product with constant weights, and the additions and rearrangements that follow it, as Linear.
 
 Once attention is fused, these are most of a transformer's time. The weights stay in the file as
 they are: standard nodes put them in panels, and onnxruntime folds those when it loads the model.
@@ -10,6 +10,7 @@ from opwright.models import dtypes
 from opwright.models.graphs import attribute_values, element_type
 from opwright.ops.graph.builder import Value
 from opwright.ops.linear.definition import LINEAR, PANEL_WIDTH
+from opwright.ops.tensor_split.definition import TENSOR_SPLIT
 from opwright.rewrites.fuse.attention.logits import is_private
 from opwright.rewrites.matching import made_by, operands
 from opwright.rewrites.rule import Replacement, Site, Stage, rule
@@ -48,14 +49,52 @@ def fuse_linear_addend(g: Site, node: ir.Node) -> Replacement:
     """Let Linear add its bias or a residual as it writes its result."""
     left, right = operands(node, 2)
     for product, addend in ((left, right), (right, left)):
-        if (linear := made_by(product, LINEAR_OP)) is None or not is_private(product):
+        if (linear := _open_linear(product)) is None:
             continue
-        x, panels, bias, residual = LINEAR.padded(linear.inputs)
-        shape, result = g.shape(product) or (None,), None
-        if bias is None and residual is None and g.shape(addend) == shape[-1:]:
-            result = g.call(LINEAR, x, panels, addend)
-        elif residual is None and None not in shape and g.shape(addend) == shape:
-            result = g.call(LINEAR, x, panels, bias, addend)
-        if result is not None:
-            return [result]
+        x, panels, bias, _ = LINEAR.padded(linear.inputs)
+        shape, attributes = g.shape(product) or (None,), attribute_values(linear)
+        if None not in shape and g.shape(addend) == shape:
+            return [g.call(LINEAR, x, panels, bias, addend, **attributes)]
+        if bias is None and not attributes and shape[-1] and g.shape(addend) == shape[-1:]:
+            return [g.call(LINEAR, x, panels, addend)]
     return None
+
+
+@rule(Stage.TUNE, "Reshape")
+def fuse_linear_reshapes(g: Site, node: ir.Node) -> Replacement:
+    """Drop the Reshapes that flatten a batch for Gemm, which Linear does not need."""
+    (product,), shape = operands(node, 1), g.shape(node.outputs[0]) or (None,)
+    if (linear := _open_linear(product)) is None or None in shape:
+        return None
+    x, panels, bias, _ = LINEAR.padded(linear.inputs)
+    unflattened = (*shape[:-1], g.dim(panels, 1))
+    while g.shape(x) != unflattened and (reshape := made_by(x, "Reshape")):
+        (x,) = operands(reshape, 1)
+    if g.shape(x) != unflattened or shape[-1] != g.dim(product, -1):
+        return None
+    return [g.call(LINEAR, x, panels, bias, **attribute_values(linear))]
+
+
+@rule(Stage.TUNE, "Split", f"{TENSOR_SPLIT.domain}::{TENSOR_SPLIT.name}")
+def fuse_linear_split(g: Site, node: ir.Node) -> Replacement:
+    """Split Linear's weights, once, instead of its result on every run."""
+    (product,), widths = operands(node, 1), [g.dim(piece, -1) for piece in node.outputs]
+    if (linear := _open_linear(product)) is None:
+        return None
+    counts = [width // PANEL_WIDTH for width in widths if isinstance(width, int) and width]
+    is_by_columns = node.attributes.get_int("axis", 0) in (-1, g.rank(product) - 1)
+    # Pieces that overlap, or that end inside a panel, do not add up.
+    if not is_by_columns or [count * PANEL_WIDTH for count in counts] != widths:
+        return None
+    if sum(counts) * PANEL_WIDTH != g.dim(product, -1):
+        return None
+    x, panels, bias, _ = LINEAR.padded(linear.inputs)
+    biases = g.split(bias, widths, 0, len(widths)) if bias else [None] * len(widths)
+    pieces = zip(g.split(panels, counts, 0, len(counts)), biases, strict=True)
+    return [g.call(LINEAR, x, *piece, **attribute_values(linear)) for piece in pieces]
+
+
+def _open_linear(product: Value) -> ir.Node | None:
+    """The Linear that makes `product`, if it has no residual yet and one reader."""
+    linear = made_by(product, LINEAR_OP)
+    return linear if linear and is_private(product) and len(linear.inputs) < 4 else None

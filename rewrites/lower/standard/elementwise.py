@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from opwright.models import dtypes
 from opwright.ops.graph.builder import Builder, Decline, Operand, Value
+from opwright.ops.linear.activations import gelu_from_primitives
 from opwright.rewrites.lower.standard.reading import widened
 from opwright.rewrites.matching import operands
 from opwright.rewrites.rule import Replacement, Site, Stage, rule
@@ -19,15 +20,9 @@ def gelu(g: Builder, x: Value, approximate: str) -> Value:
 
 
 def _gelu(g: Builder, given: Value, approximate: str) -> Value:
-    x = widened(g, given)
-    if approximate == "none":
-        step = g.Erf(g.Div(x, math.sqrt(2)))
-    elif approximate == "tanh":
-        slope = math.sqrt(2 / math.pi)
-        step = g.Tanh(g.Mul(x, _polynomial(g, g.Mul(x, x), [slope, 0.044715 * slope])))
-    else:
+    if approximate not in ("none", "tanh"):
         raise Decline(f"its approximation is {approximate!r}")
-    return g.cast(g.Mul(g.Mul(x, 0.5), g.Add(step, 1)), g.dtype(given))
+    return g.cast(gelu_from_primitives(g, widened(g, given), approximate), g.dtype(given))
 
 
 @rule(Stage.LOWER, "Gelu")

@@ -67,7 +67,7 @@ def attended(g: Builder, masking: Masking, vanishing: float) -> Value:
 
 
 def attends_across(region: Region, node: ir.Node, index: int) -> bool:
-    """Whether other tokens attend to the rows, as a decoder's do, under a mask made without them."""
+    """Whether other tokens, such as a decoder's, attend to the rows under a mask of their own."""
     if op_name(node) != ATTENTION_OP or index not in (1, 2):
         return False
     *_, mask, bias, spans = MASKED_ATTENTION.padded(node.inputs)
