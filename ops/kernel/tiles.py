@@ -65,15 +65,20 @@ def _rows(context: Any, builder: Any, array: Any, values: Any) -> Iterator[Memor
 def _add_outer_product(
     typing: Any, tile: Any, array: Any, start: Any, stride: Any, vector: Any
 ) -> Any:
-    """Add `array[start + row * stride] * vector` to each row."""
+    """Add `array[start + row * stride] * vector` to each row. Lanes past `vector` become zero."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        rows = []
+        def lanes(first: Any, second: Any, count: int) -> Any:
+            order = ir.VectorType(_INT32, count)([_INT32(lane) for lane in range(count)])
+            return builder.shuffle_vector(first, second, order)
+
+        rows, width = [], vector.lanes
         for row, sums in enumerate(cgutils.unpack_tuple(builder, values[0])):
             index = builder.add(values[2], builder.mul(values[3], WORD(row)))
             element = Memory(context, builder, array, values[1], index, 1, None).load()
-            factor = emit_splat(builder, builder.extract_element(element, _INT32(0)), WIDTH)
-            rows.append(emit_lanewise(builder, "fmuladd", factor, values[4], sums))
+            factor = emit_splat(builder, builder.extract_element(element, _INT32(0)), width)
+            added = emit_lanewise(builder, "fmuladd", factor, values[4], lanes(sums, sums, width))
+            rows.append(lanes(added, added.type(None), WIDTH))
         return context.make_tuple(builder, tile, rows)
 
     return tile(tile, array, types.int64, types.int64, vector), emit
@@ -90,8 +95,14 @@ def add_product(
     right_start: int,
     right_stride: int,
     depth: int,
+    columns: int,
 ) -> Any:
-    """Add `left @ right`. `left` is height x depth, and `right` is depth x WIDTH."""
+    """Add `left @ right`, which are height x depth and depth x WIDTH. Only `columns` matter."""
+    if columns <= LANES:
+        for index in range(depth):
+            half = load(right, right_start + index * right_stride, LANES)
+            tile = _add_outer_product(tile, left, left_start + index * step, row_stride, half)
+        return tile
     for index in range(depth):
         vector = load(right, right_start + index * right_stride, WIDTH)
         tile = _add_outer_product(tile, left, left_start + index * step, row_stride, vector)

@@ -55,7 +55,9 @@ def _multiplier(height: int, shorter: Any) -> Any:
     @jit_inline
     def multiply(sums: Array, rows: int, x: Array, panel: Array, depth: int) -> None:
         if rows == height:
-            tile = add_product(zero_tile(height), x, 0, depth, 1, panel, 0, PANEL_WIDTH, depth)
+            tile = add_product(
+                zero_tile(height), x, 0, depth, 1, panel, 0, PANEL_WIDTH, depth, WIDTH
+            )
             store_tile(sums, 0, tile)
         else:
             shorter(sums, rows, x, panel, depth)

@@ -46,7 +46,7 @@ from opwright.ops.masked_softmax.cpu_masking import gives_zeros, logits_of
 # The keys whose weights stay in the nearest cache between the two products.
 _TILES_PER_BATCH = 128 // HEIGHT
 # One query on its own costs about as much as this many lanes of a tile.
-_LANES_PER_ROW = 3
+_LANES_PER_ROW = 5
 _VERY_LOW = np.float32(-1000)
 _ROUNDING_MARGIN = np.float32(1.01)
 
@@ -233,6 +233,7 @@ def _attend_batch(
             0,
             WIDTH,
             size,
+            block.height,
         )
         store_tile(space.weights, place, scores)
         _apply_masking(problem, survey, space, block, key, place)
@@ -252,7 +253,16 @@ def _attend_batch(
         for number in range(tiles.size):
             start, place = tiles[number] * values.stride + column, number * TILE_SIZE
             sums = add_product(
-                sums, values.data, start, 1, values.stride, space.weights, place, WIDTH, HEIGHT
+                sums,
+                values.data,
+                start,
+                1,
+                values.stride,
+                space.weights,
+                place,
+                WIDTH,
+                HEIGHT,
+                block.height,
             )
         store_tile(space.sums, column * WIDTH, sums)
     return peaks, fma(totals, decay, added)
