@@ -4,7 +4,7 @@ import inspect
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -152,28 +152,33 @@ def _attributes(
                 "own type, or none to make it required"
             )
         default = None if parameter.default is parameter.empty else parameter.default
-        kind = _attribute_kind(reference, parameter.annotation, default)
+        annotation = _resolved(reference, parameter.annotation)
+        choices = typing.get_args(annotation) if typing.get_origin(annotation) is Literal else ()
+        is_choice = set(map(type, choices)) == {str}
+        kind = "str" if is_choice else _attribute_kind(annotation, default)
         if kind is None:
             raise ValueError(
-                f"annotate the attribute {parameter.name} as int, float, str, list[int] or "
-                "list[float]"
+                f"annotate the attribute {parameter.name} as int, float, str, list[int], "
+                "list[float] or a Literal of strings"
             )
-        attributes.append(Attribute(parameter.name, kind, default))
+        attributes.append(Attribute(parameter.name, kind, default, choices))
     return tuple(attributes)
 
 
-def _attribute_kind(
-    reference: Callable[..., Any], annotation: Any, default: Any
-) -> AttributeKind | None:
+def _resolved(reference: Callable[..., Any], annotation: Any) -> Any:
+    if not isinstance(annotation, str):
+        return annotation
+    # Only this one, because the others may name types that only a type checker imports.
+    holder = SimpleNamespace(__annotations__={"attribute": annotation})
+    scope = getattr(inspect.unwrap(reference), "__globals__", {})
+    return typing.get_type_hints(holder, scope)["attribute"]
+
+
+def _attribute_kind(annotation: Any, default: Any) -> AttributeKind | None:
     if annotation is inspect.Parameter.empty:
         if isinstance(default, list | tuple):
             return _LIST_KINDS.get(type(sum(default))) if default else None
         return _SCALAR_KINDS.get(type(default))
-    if isinstance(annotation, str):
-        # Only this one, because the others may name types that only a type checker imports.
-        holder = SimpleNamespace(__annotations__={"attribute": annotation})
-        scope = getattr(inspect.unwrap(reference), "__globals__", {})
-        annotation = typing.get_type_hints(holder, scope)["attribute"]
     if typing.get_origin(annotation) in (list, tuple, Sequence):
         return _LIST_KINDS.get(typing.get_args(annotation)[0])
     return _SCALAR_KINDS.get(annotation)

@@ -59,6 +59,8 @@ class Attribute:
     kind: AttributeKind
     default: Any = None
     """None for an attribute that every node must give."""
+    choices: tuple[str, ...] = ()
+    """The only values that a string may have, if it is limited."""
 
 
 class Sample:
@@ -146,7 +148,20 @@ class Op:
         keywords = {name: given.get(name, default) for name, default in known.items()}
         if missing := [name for name, value in keywords.items() if value is None]:
             raise ValueError(f"the attribute {missing[0]} is required")
+        for each in self.attributes:
+            if each.choices and keywords[each.name] not in each.choices:
+                raise ValueError(f"the attribute {each.name} must be {' or '.join(each.choices)}")
         return keywords | ({NUM_OUTPUTS: output_count} if self.is_variadic else {})
+
+    def kernel_attributes(self, keywords: Mapping[str, Any]) -> list[tuple[AttributeKind, Any]]:
+        """The kind and the value of each, in order. A choice is passed as its position."""
+        passed: list[tuple[AttributeKind, Any]] = [
+            ("int", each.choices.index(keywords[each.name]))
+            if each.choices
+            else (each.kind, keywords[each.name])
+            for each in self.attributes
+        ]
+        return [*passed, ("int", keywords[NUM_OUTPUTS])] if self.is_variadic else passed
 
     def padded(self, inputs: Sequence[Any]) -> list[Any]:
         """One entry for each input, with None for the optional ones that were left off."""

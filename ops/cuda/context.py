@@ -33,6 +33,10 @@ class Buffer:
         """The same memory as unsigned integers, so that one kernel serves each width."""
         return Buffer(self.address, self.shape, np.dtype(f"u{self.dtype.itemsize}"))
 
+    def __getitem__(self, rest: slice) -> "Buffer":
+        """`buffer[start:]`, of the flat elements."""
+        return Buffer(self.element(rest.start).address, (self.size - rest.start,), self.dtype)
+
     def element(self, index: int) -> "Buffer":
         return Buffer(self.address + index * self.dtype.itemsize, (), self.dtype)
 
@@ -114,4 +118,4 @@ def run_kernel(
     kernel = op.cuda_kernel()
     assert kernel is not None
     with np.errstate(all="ignore"):
-        kernel(ctx, *arguments, *keywords.values())
+        kernel(ctx, *arguments, *(value for _, value in op.kernel_attributes(keywords)))

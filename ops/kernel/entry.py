@@ -1,5 +1,6 @@
 """Wrapping a kernel as `OrtStatus *compute(state, OrtKernelContext *)`, for one kind of node."""
 
+import gc
 import re
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,7 @@ from opwright.ops.kernel.native import (
     intrinsic,
     jit,
 )
+from opwright.ops.kernel.pipeline import linked
 from opwright.ops.kernel.scope import CONTEXT_TYPE, Context, emit_scoped_call
 from opwright.ops.kernel.tensors import Tensor, locate_input
 from opwright.ops.runtime.abi import SYMBOL, State
@@ -42,11 +44,17 @@ def llvm_source(kernel: Any, variant: Variant) -> tuple[str, bool]:
     def module() -> None:
         _define_compute(run)
 
+    # Compiling makes millions of objects, and scanning them for cycles takes a sixth of its time.
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         compiled = numba.njit((), no_cpython_wrapper=True, **OPTIONS)(module)
     except Exception as error:  # Numba's errors share no base class
         raise DefinitionError(f"its kernel does not compile: {_explain(error)}") from error
-    source = compiled.inspect_llvm(())
+    finally:
+        if was_collecting:
+            gc.enable()
+    source = linked(compiled.overloads[()].library)
     return source, "numba.dynamic.globals" not in source
 
 

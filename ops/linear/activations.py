@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 # The tanh form of Gelu takes tanh(TANH_SLOPE * (x + TANH_CUBIC * x**3)) for erf(x / sqrt(2)).
 TANH_SLOPE, TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+Name = Literal["none", "relu", "gelu", "gelu_tanh", "silu"]
 
 
 class Activation(NamedTuple):
@@ -44,7 +46,7 @@ def _gelu(g: Builder, x: Value, approximate: str) -> Value:
     return gelu_from_primitives(g, x, approximate)
 
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[Name, Activation] = {
     "none": Activation(lambda x: x, lambda g, x: x),
     "relu": Activation(lambda x: np.maximum(x, 0), lambda g, x: g.Relu(x)),
     "gelu": Activation(lambda x: x * normal_tail(-x), lambda g, x: _gelu(g, x, "none")),

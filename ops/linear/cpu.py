@@ -22,10 +22,9 @@ from opwright.ops.kernel.tiles import (
     store_tile,
     zero_tile,
 )
-from opwright.ops.linear.cpu_activations import activate, code_of
-from opwright.ops.linear.definition import PANEL_WIDTH, check_activation, check_panels
+from opwright.ops.linear.cpu_activations import activate
+from opwright.ops.linear.definition import PANEL_WIDTH, check_panels
 
-jit(check_activation)
 jit(check_panels)
 
 _WEIGHT_BYTES_PER_TASK = 400 << 10
@@ -116,9 +115,8 @@ def linear(
     panels: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
-    activation: str,
+    activation: int,
 ) -> None:
-    check_activation(activation)
     depth, layout = size_from_end(x.shape, 0), panels.shape
     check_panels(
         x.shape.size, depth, layout.size, size_from_end(layout, 1), size_from_end(layout, 0)
@@ -150,7 +148,7 @@ def linear(
         rows,
         depth,
         columns,
-        code_of(activation),
+        activation,
     )
 
     # Equal blocks, and enough of them, so that the threads finish together.

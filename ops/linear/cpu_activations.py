@@ -1,16 +1,15 @@
 """The activations, on vectors. Each gives NaN where its formula in ONNX does."""
 
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
-from opwright.ops.kernel import jit, simd
+from opwright.ops.kernel import simd
 from opwright.ops.kernel.native import jit_inline
 from opwright.ops.kernel.simd_math import ONE, ZERO, exp, fma, larger, magnitude
-from opwright.ops.linear.activations import ACTIVATIONS, TANH_CUBIC, TANH_SLOPE, normal_tail
+from opwright.ops.linear.activations import TANH_CUBIC, TANH_SLOPE, Name, normal_tail
 
-_NAMES = tuple(ACTIVATIONS)
-_RELU, _GELU, _GELU_TANH, _SILU = map(_NAMES.index, ("relu", "gelu", "gelu_tanh", "silu"))
+_RELU, _GELU, _GELU_TANH, _SILU = map(get_args(Name).index, ("relu", "gelu", "gelu_tanh", "silu"))
 # Past this, erf is 1 in float32.
 _END_OF_TAIL = np.float32(5.6)
 # 1 + tanh(z) = 2 * sigmoid(2 * z)
@@ -25,15 +24,6 @@ def _log_of_tail_series(degree: int) -> tuple[np.float32, ...]:
 
 
 _C7, _C6, _C5, _C4, _C3, _C2, _C1, _C0 = _log_of_tail_series(7)
-
-
-@jit
-def code_of(activation: str) -> int:
-    """A number, so that one compiled loop serves them all."""
-    for code in range(len(_NAMES)):
-        if activation == _NAMES[code]:
-            return code
-    return 0
 
 
 @jit_inline

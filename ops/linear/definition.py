@@ -9,7 +9,7 @@ import numpy as np
 
 from opwright.models.dtypes import Array
 from opwright.ops.define import define_op
-from opwright.ops.linear.activations import ACTIVATIONS
+from opwright.ops.linear.activations import ACTIVATIONS, Name
 from opwright.ops.record import Sample
 from opwright.ops.shapes import Shape, Spec, require
 
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from opwright.ops.graph.builder import Builder, Value
 
 PANEL_WIDTH = 32
-_ACTIVATION_NAMES = tuple(ACTIVATIONS)
 
 
 def check_panels(x_rank: int, depth: int, panel_rank: int, panel_depth: int, width: int) -> None:
@@ -27,26 +26,19 @@ def check_panels(x_rank: int, depth: int, panel_rank: int, panel_depth: int, wid
     require(depth == panel_depth, "x has depth {}, but the panels have {}", depth, panel_depth)
 
 
-def check_activation(activation: str) -> None:
-    require(
-        activation in _ACTIVATION_NAMES, "activation must be none, relu, gelu, gelu_tanh or silu"
-    )
-
-
 def reference(
     x: Array,
     panels: Array,
     bias: Array | None = None,
     residual: Array | None = None,
     *,
-    activation: str = "none",
+    activation: Name = "none",
 ) -> Array:
     """`activation(x @ weights + bias) + residual`, with the weights in the kernel's own order.
 
     `panels[p]` is `weights[:, 32 * p : 32 * p + 32]`. `bias` is a vector, and `residual` has the
-    shape of the result. The activation is "none", "relu", "gelu", "gelu_tanh" or "silu".
+    shape of the result.
     """
-    check_activation(activation)
     panel_depth, width = (1, 1, *panels.shape)[-2:]
     check_panels(x.ndim, (1, *x.shape)[-1], panels.ndim, panel_depth, width)
     result: Array = x @ panels.swapaxes(0, 1).reshape(panel_depth, len(panels) * width)
@@ -61,9 +53,8 @@ def reference(
 
 
 def shapes(
-    x: Spec, panels: Spec, bias: Spec | None, residual: Spec | None, *, activation: str
+    x: Spec, panels: Spec, bias: Spec | None, residual: Spec | None, *, activation: Name
 ) -> list[Shape]:
-    check_activation(activation)
     count = panels.shape[0] if panels.shape else None
     return [(*x.shape[:-1], count * PANEL_WIDTH if isinstance(count, int) else None)]
 
@@ -75,7 +66,7 @@ def decompose(
     bias: Value | None,
     residual: Value | None,
     *,
-    activation: str,
+    activation: Name,
 ) -> Value:
     result = g.MatMul(x, g.Flatten(g.Transpose(panels, perm=[1, 0, 2]), axis=1))
     result = ACTIVATIONS[activation].decompose(g, result if bias is None else g.Add(result, bias))
@@ -91,10 +82,9 @@ def samples(random: np.random.Generator) -> Iterator[Sample]:
     yield Sample(*tensors((3, 47, 601), (11, 601, 32), (352,), (3, 47, 352)))
     x, panels, residual = tensors((2, 300), (3, 300, 32), (2, 96))
     yield Sample(x, panels, None, residual)
-    for activation in _ACTIVATION_NAMES[1:]:
+    for activation in ACTIVATIONS:
         yield Sample(x / 8, panels, None, residual, activation=activation)
     yield Sample(x[:0], panels)
-    yield Sample(x, panels, activation="elu", raises="activation must be")
     yield Sample(x[:, 1:], panels, raises="x has depth 299")
     yield Sample(x, panels[..., 1:], raises="panels must be")
     yield Sample(x, panels, x[0], raises="bias must have")

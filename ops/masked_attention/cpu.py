@@ -41,8 +41,8 @@ def masked_attention(
     kv_heads: int,
     merge_heads: int,
     invert: int,
-    fills: str,
-    zeroes: str,
+    fills: int,
+    zeroes: int,
 ) -> None:
     masking = masking_of(scale, fill, invert, fills, zeroes)
     flags, offsets = or_empty(ctx, mask, np.bool_), or_empty(ctx, bias, np.float32)

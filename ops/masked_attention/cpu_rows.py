@@ -19,7 +19,7 @@ from opwright.ops.masked_softmax.cpu_masking import Row, softmax_row
 _SPAN = 4 * LANES
 _VALUES_PER_RUN = 32
 # Not a literal, for which Numba would compile the rows a second time.
-_FIRST_ROW = np.int64(0)
+_FIRST_ROW: Any = np.int64(0)
 
 
 @jit_inline

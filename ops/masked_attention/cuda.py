@@ -180,8 +180,8 @@ def masked_attention(
     kv_heads: int,
     merge_heads: int,
     invert: int,
-    fills: str,
-    zeroes: str,
+    fills: int,
+    zeroes: int,
 ) -> None:
     require(spans is None, "the CUDA kernel does not take a packed batch (spans)")
     masking = masking_of(scale, fill, invert, fills, zeroes)

@@ -63,8 +63,8 @@ def reference(
     kv_heads: int = 1,
     merge_heads: int = 0,
     invert: int = 0,
-    fills: str = "sum",
-    zeroes: str = "nothing",
+    fills: softmax.Fills = "sum",
+    zeroes: softmax.Zeroes = "nothing",
 ) -> Array:
     """`MaskedSoftmax(query @ key^T, scale, fill, mask, bias) @ value`, computed in float32.
 

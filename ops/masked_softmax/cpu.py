@@ -95,8 +95,8 @@ def masked_softmax(
     mask: Tensor | None,
     bias: Tensor | None,
     invert: int,
-    fills: str,
-    zeroes: str,
+    fills: int,
+    zeroes: int,
 ) -> None:
     masking = masking_of(scale, fill, invert, fills, zeroes)
     flags, offsets = or_empty(ctx, mask, np.bool_), or_empty(ctx, bias, np.float32)

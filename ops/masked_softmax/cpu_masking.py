@@ -20,9 +20,10 @@ from opwright.ops.kernel.simd_math import (
     largest,
     total,
 )
-from opwright.ops.masked_softmax.definition import check_modes
+from opwright.ops.masked_softmax.definition import FILLS, ZEROES
 
-jit(check_modes)
+_SCORES, _BIAS = map(FILLS.index, ("scores", "bias"))
+_NOTHING, _NAN_ROWS = map(ZEROES.index, ("nothing", "nan_rows"))
 
 
 class Masking(NamedTuple):
@@ -46,18 +47,17 @@ class Row(NamedTuple):
 
 
 @jit
-def masking_of(scale: Any, fill_value: Any, invert: int, fills: str, zeroes: str) -> Masking:
-    check_modes(fills, zeroes)
-    bias_fill = fill_value if fills == "bias" else ZERO
+def masking_of(scale: Any, fill_value: Any, invert: int, fills: int, zeroes: int) -> Masking:
+    bias_fill = fill_value if fills == _BIAS else ZERO
     return Masking(
         scale,
         invert != 0,
-        fills != "bias",
+        fills != _BIAS,
         fill_value,
-        fills != "scores",
+        fills != _SCORES,
         bias_fill,
-        zeroes != "nothing",
-        zeroes == "nan_rows",
+        zeroes != _NOTHING,
+        zeroes == _NAN_ROWS,
     )
 
 

@@ -98,8 +98,8 @@ def masked_softmax(
     mask: Buffer | None,
     bias: Buffer | None,
     invert: int,
-    fills: str,
-    zeroes: str,
+    fills: int,
+    zeroes: int,
 ) -> None:
     masking = masking_of(scale, fill, invert, fills, zeroes)
     shape = broadcast(*(each.shape for each in (x, mask, bias) if each))

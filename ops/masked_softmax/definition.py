@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 
@@ -17,8 +17,9 @@ from opwright.ops.shapes import Shape, Spec, broadcast, require
 if TYPE_CHECKING:
     from opwright.ops.graph.builder import Builder, Value
 
-FILLS = ("sum", "scores", "bias")
-ZEROES = ("nothing", "masked_rows", "nan_rows")
+Fills = Literal["sum", "scores", "bias"]
+Zeroes = Literal["nothing", "masked_rows", "nan_rows"]
+FILLS, ZEROES = get_args(Fills), get_args(Zeroes)
 # The inputs that MaskedAttention shares.
 MASKING_INPUTS = {
     "scale": Scalar(np.float32),
@@ -26,11 +27,6 @@ MASKING_INPUTS = {
     "mask": bool,
     "bias": np.float32,
 }
-
-
-def check_modes(fills: str, zeroes: str) -> None:
-    require(fills in FILLS, "fills must be sum, scores or bias")
-    require(zeroes in ZEROES, "zeroes must be nothing, masked_rows or nan_rows")
 
 
 def reference(
@@ -41,8 +37,8 @@ def reference(
     bias: Array | None = None,
     *,
     invert: int = 0,
-    fills: str = "sum",
-    zeroes: str = "nothing",
+    fills: Fills = "sum",
+    zeroes: Zeroes = "nothing",
 ) -> Array:
     """The softmax over the last axis of `x * scale + bias`, computed in float32.
 
@@ -53,7 +49,6 @@ def reference(
     A row that is all -inf, or that holds NaN or +inf, gives NaN. With `zeroes` set to
     `masked_rows` the first kind gives zeros, and with `nan_rows` both kinds do.
     """
-    check_modes(fills, zeroes)
     shape = broadcast(*(each.shape for each in (x, mask, bias) if each is not None))
     require(len(shape) > 0, "a softmax needs at least one axis")
     is_masked = np.array(False) if mask is None else mask != bool(invert)
@@ -150,7 +145,6 @@ def samples(random: np.random.Generator, dtype: DType) -> Iterator[Sample]:
     yield Sample(x[:0], half, zero)
     yield Sample(x, half, zero, np.ones(4, bool), raises="sizes 83 and 4 do not broadcast")
     yield Sample(x[0, 0, 0, 0], half, zero, raises="at least one axis")
-    yield Sample(x, half, zero, fills="all", raises="fills must be")
 
 
 MASKED_SOFTMAX = define_op(

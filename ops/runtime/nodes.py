@@ -75,10 +75,8 @@ def create_state(api: Api, provider: Provider, op: Op, binding: Binding, info: i
 
 
 def _pack_attributes(op: Op, keywords: Mapping[str, Any]) -> bytes:
-    kinds = {attribute.name: attribute.kind for attribute in op.attributes}
     places, values = [], b""
-    for name, value in keywords.items():
-        kind = kinds.get(name, "int")
+    for kind, value in op.kernel_attributes(keywords):
         # Strings are compiled into the kernel.
         array = np.array([] if kind == "str" else value, "f8" if "float" in kind else "i8")
         places += [State.ATTRIBUTES + 2 * len(keywords) + len(values) // 8, array.size]

@@ -33,14 +33,13 @@ class Variant(NamedTuple):
                 return np.dtype(f"u{dtype.itemsize}")
             return _HALF_FLOATS.get(dtype, dtype)
 
-        kinds = {attribute.name: attribute.kind for attribute in op.attributes}
         return cls(
             tuple(
                 (storage(each) if given else None, each.rank_complaint if each.is_scalar else None)
                 for each, given in zip(op.inputs, present, strict=True)
             ),
             tuple(
-                (kinds.get(name, "int"), value if isinstance(value, str) else "")
-                for name, value in keywords.items()
+                (kind, value if kind == "str" else "")
+                for kind, value in op.kernel_attributes(keywords)
             ),
         )

@@ -99,8 +99,9 @@ def _activation(g: Site, product: Value, nodes: list[ir.Node]) -> str | None:
             known = [term for term in terms if term is not None]
             return _combined(node.op_type, *known) if len(known) == len(terms) else None
         number = g.constant(value, 1)
-        is_number = number is not None and number.size == 1 and number.ndim <= g.rank(product)
-        return _Formula(Polynomial(number.ravel())) if is_number else None
+        if number is None or not number.size or number.ndim > g.rank(product):
+            return None
+        return _Formula(Polynomial([number.item()]))
 
     formula = formula_of(last.outputs[0])
     return next((name for name in _FORMULAS if formula and formula.matches(_FORMULAS[name])), None)

@@ -1,6 +1,7 @@
 """Ops defined by users, from the definition to a session."""
 
 import os
+from typing import Literal
 
 import numpy as np
 import onnx
@@ -94,6 +95,26 @@ def test_every_kind_of_attribute_and_an_optional_input(cpu):
         Sample(x, 2.0, count=0),
     ]
     assert opwright.check_op(op, samples) == 2
+
+
+def with_a_choice(x, *, mode: Literal["keep", "twice", "thrice"] = "keep"):
+    return x * {"keep": 1, "twice": 2, "thrice": 3}[mode]
+
+
+def choice_kernel(ctx, x, mode):
+    y = output(ctx, 0, x.shape, x.data.dtype)
+    for index in range(y.size):
+        y[index] = x.data[index] * (mode + 1)
+
+
+@pytest.mark.parametrize("cpu", [None, choice_kernel], ids=["numpy", "numba"])
+def test_a_choice_of_strings(cpu):
+    define(reference=with_a_choice, cpu=cpu)
+    assert_same(run(model_of('y = user.Mine<mode = "thrice">(x)')), [3 * X])
+    assert_same(run(model_of("y = user.Mine(x)")), [X])
+    for use in (run, opwright.rewrite):
+        with pytest.raises(Exception, match="mode must be keep or twice or thrice"):
+            use(model_of('y = user.Mine<mode = "once">(x)'))
 
 
 def test_several_outputs_whose_sizes_follow_the_data():

@@ -58,7 +58,7 @@ def _page(op: Op, listing: str) -> str:
         (
             f"`{each.name}`",
             "attribute",
-            each.kind,
+            " or ".join(f"`{choice!r}`" for choice in each.choices) or each.kind,
             "required" if each.default is None else f"default `{each.default!r}`",
         )
         for each in op.attributes
