@@ -4,17 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from opwright.ops.kernel import Context, Tensor, jit, output, parallel_for, require
+from opwright.ops.kernel import Context, Tensor, jit, output, parallel_for
 from opwright.ops.kernel.memory import fill as fill_with
 from opwright.ops.kernel.simd_math import ZERO
 from opwright.ops.kernel.tensors import or_empty
 from opwright.ops.kernel.tiles import WIDTH
 from opwright.ops.masked_attention.cpu_packed import attend_packed
-from opwright.ops.masked_attention.cpu_problem import Problem, operand_view, scores_shape, view_of
+from opwright.ops.masked_attention.cpu_problem import Problem, lay_out, view_of
 from opwright.ops.masked_attention.cpu_rows import attend_by_rows
 from opwright.ops.masked_attention.cpu_survey import take_survey
 from opwright.ops.masked_attention.cpu_tiles import attend_by_tiles
-from opwright.ops.masked_attention.packed import check_packing
 from opwright.ops.masked_softmax.cpu_masking import masking_of
 
 # With fewer queries, a tile's lanes are mostly idle.
@@ -46,29 +45,16 @@ def masked_attention(
 ) -> None:
     masking = masking_of(scale, fill, invert, fills, zeroes)
     flags, offsets = or_empty(ctx, mask, np.bool_), or_empty(ctx, bias, np.float32)
-    queries = operand_view(query, heads)
-    keys, values = operand_view(key, kv_heads), operand_view(value, kv_heads)
-    if spans is None:
-        shape = scores_shape(ctx, queries, keys, values, flags.shape, offsets.shape)
-    else:
-        ranks = (query.shape.size, key.shape.size, value.shape.size)
-        check_packing(ranks, (queries.batches, keys.batches, values.batches), merge_heads)
-        shape = scores_shape(ctx, queries, keys, values, flags.shape[:0], offsets.shape[:0])
-        require(max(flags.shape.size, offsets.shape.size) <= 4, "mask and bias have rank 4 at most")
-    head_count, rows = shape[1], shape[2]
-    shape[3] = values.columns
-    if merge_heads:
-        shape[1], shape[2] = rows, head_count * values.columns
-        shape = shape[:3]
+    views, shape, merged_heads = lay_out(
+        ctx, (query, key, value), flags, offsets, spans is not None, heads, kv_heads, merge_heads
+    )
     out = output(ctx, 0, shape, query.data.dtype)
-    if out.size == 0 or values.rows == 0:
+    if out.size == 0 or views[2].rows == 0:
         fill_with(out, 0, ZERO, out.size)
         return
-    result = view_of(Tensor(out, shape), head_count if merge_heads else 0)
-    problem = Problem(
-        queries, keys, values, view_of(flags, 0), view_of(offsets, 0), result, masking
-    )
-
+    queries, keys, values, masks, biases = views
+    result = view_of(Tensor(out, shape), merged_heads)
+    problem = Problem(queries, keys, values, masks, biases, result, masking)
     if spans is None:
         _attend(ctx, problem)
     else:

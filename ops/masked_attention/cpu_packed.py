@@ -8,10 +8,9 @@ from opwright.ops.masked_attention.cpu_problem import Problem, View
 from opwright.ops.masked_attention.cpu_rows import attend_by_rows
 from opwright.ops.masked_attention.cpu_survey import survey_heads
 from opwright.ops.masked_attention.cpu_tiles import attend_by_tiles
-from opwright.ops.masked_attention.packed import check_masking, check_packing, check_spans
+from opwright.ops.masked_attention.packed import check_masking, check_spans
 
 jit(check_masking)
-jit(check_packing)
 jit(check_spans)
 
 # The heads of one task share a survey of the mask.
@@ -33,16 +32,13 @@ def _window(view: View, batch: int, start: int, queries: int, keys: int) -> View
 
 
 @jit
-def _attend_sequence(
-    ctx: Context, task: int, whole: Problem, spans: Array, offsets: Array, first_query: bool
-) -> None:
-    heads = whole.out.heads
-    groups = (heads + _HEADS_PER_TASK - 1) // _HEADS_PER_TASK
-    batch, group = task // groups, task % groups
+def sequence_of(
+    whole: Problem, spans: Array, offsets: Array, batch: int, first_query: bool
+) -> Problem:
     start, offset = spans[2 * batch], offsets[batch]
     keys = spans[2 * batch + 1] - start
     first, queries = (batch, 1) if first_query else (offset, keys)
-    problem = Problem(
+    return Problem(
         _rows(whole.query, first, queries),
         _rows(whole.key, offset, keys),
         _rows(whole.value, offset, keys),
@@ -51,7 +47,31 @@ def _attend_sequence(
         _rows(whole.out, first, queries),
         whole.masking,
     )
-    if queries == 1:
+
+
+@jit
+def sequence_offsets(ctx: Context, problem: Problem, spans: Tensor, first_query: bool) -> Array:
+    """Where each sequence begins among the packed rows."""
+    check_spans(spans.data, spans.shape, problem.query.rows, problem.key.rows, first_query)
+    heads, mask, bias = problem.out.heads, problem.mask, problem.bias
+    check_masking((mask.batches, mask.heads, mask.rows, mask.columns), spans.data, heads)
+    check_masking((bias.batches, bias.heads, bias.rows, bias.columns), spans.data, heads)
+    offsets, offset = scratch(ctx, spans.shape[0], np.int64), 0
+    for batch in range(offsets.size):
+        offsets[batch] = offset
+        offset += spans.data[2 * batch + 1] - spans.data[2 * batch]
+    return offsets
+
+
+@jit
+def _attend_sequence(
+    ctx: Context, task: int, whole: Problem, spans: Array, offsets: Array, first_query: bool
+) -> None:
+    heads = whole.out.heads
+    groups = (heads + _HEADS_PER_TASK - 1) // _HEADS_PER_TASK
+    problem = sequence_of(whole, spans, offsets, task // groups, first_query)
+    group, keys = task % groups, problem.value.rows
+    if problem.out.rows == 1:
         attend_by_rows(ctx, group, _HEADS_PER_TASK, problem)
         return
     ours = range(group * _HEADS_PER_TASK, min((group + 1) * _HEADS_PER_TASK, heads))
@@ -62,13 +82,6 @@ def _attend_sequence(
 
 @jit
 def attend_packed(ctx: Context, problem: Problem, spans: Tensor, first_query: bool) -> None:
-    check_spans(spans.data, spans.shape, problem.query.rows, problem.key.rows, first_query)
-    heads, mask, bias = problem.out.heads, problem.mask, problem.bias
-    check_masking((mask.batches, mask.heads, mask.rows, mask.columns), spans.data, heads)
-    check_masking((bias.batches, bias.heads, bias.rows, bias.columns), spans.data, heads)
-    offsets, offset = scratch(ctx, spans.shape[0], np.int64), 0
-    for batch in range(offsets.size):
-        offsets[batch] = offset
-        offset += spans.data[2 * batch + 1] - spans.data[2 * batch]
+    offsets, heads = sequence_offsets(ctx, problem, spans, first_query), problem.out.heads
     tasks = offsets.size * ((heads + _HEADS_PER_TASK - 1) // _HEADS_PER_TASK)
     parallel_for(ctx, _attend_sequence, tasks, (problem, spans.data, offsets, first_query))

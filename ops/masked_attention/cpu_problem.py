@@ -8,10 +8,12 @@ from opwright.models.dtypes import Array
 from opwright.ops.kernel import Context, Tensor, jit, require, scratch
 from opwright.ops.kernel.broadcast import broadcast_shape, size_from_end
 from opwright.ops.masked_attention.definition import check_groups, check_layout
+from opwright.ops.masked_attention.packed import check_packing
 from opwright.ops.masked_softmax.cpu_masking import Masking
 
 jit(check_groups)
 jit(check_layout)
+jit(check_packing)
 
 
 class View(NamedTuple):
@@ -61,7 +63,7 @@ def view_of(tensor: Tensor, heads_side_by_side: int) -> View:
 
 
 @jit
-def operand_view(tensor: Tensor, heads: int) -> View:
+def _operand_view(tensor: Tensor, heads: int) -> View:
     check_layout(tensor.shape.size, size_from_end(tensor.shape, 0), heads)
     return view_of(tensor, heads if tensor.shape.size == 3 else 0)
 
@@ -81,7 +83,7 @@ def _widened(ctx: Context, shape: Array, sizes: tuple[int, int, int, int]) -> Ar
 
 
 @jit
-def scores_shape(
+def _scores_shape(
     ctx: Context, query: View, key: View, value: View, mask_shape: Array, bias_shape: Array
 ) -> Array:
     """[batch, head, query, key]."""
@@ -102,3 +104,33 @@ def scores_shape(
     shape = _widened(ctx, shape, (key.batches, key_heads, 1, key.rows))
     require(shape[3] == value.rows, "there are {} keys, but {} values", shape[3], value.rows)
     return _widened(ctx, shape, (value.batches, value_heads, 1, 1))
+
+
+@jit
+def lay_out(
+    ctx: Context,
+    operands: tuple[Tensor, Tensor, Tensor],
+    mask: Tensor,
+    bias: Tensor,
+    is_packed: bool,
+    heads: int,
+    kv_heads: int,
+    merge_heads: int,
+) -> tuple[tuple[View, View, View, View, View], Array, int]:
+    """Views of the five tensors, the result's shape, and the heads that lie side by side in it."""
+    query, key, value = operands
+    queries = _operand_view(query, heads)
+    keys, values = _operand_view(key, kv_heads), _operand_view(value, kv_heads)
+    mask_shape, bias_shape = mask.shape, bias.shape
+    if is_packed:
+        ranks = (query.shape.size, key.shape.size, value.shape.size)
+        check_packing(ranks, (queries.batches, keys.batches, values.batches), merge_heads)
+        require(max(mask_shape.size, bias_shape.size) <= 4, "mask and bias have rank 4 at most")
+        mask_shape, bias_shape = mask_shape[:0], bias_shape[:0]
+    shape = _scores_shape(ctx, queries, keys, values, mask_shape, bias_shape)
+    views, head_count = (queries, keys, values, view_of(mask, 0), view_of(bias, 0)), shape[1]
+    shape[3] = values.columns
+    if not merge_heads:
+        return views, shape, 0
+    shape[1], shape[2] = shape[2], head_count * values.columns
+    return views, shape[:3], head_count

@@ -1,8 +1,8 @@
 """The MaskedAttention kernel for CUDA: a running softmax over tiles of keys.
 
-A tile is skipped only where that provably changes nothing. If the fill replaces every score of a
-tile, its logits are known without its keys, and it is put off. Afterwards such tiles are dropped
-if their highest logit has no weight for any query, and their values are finite.
+A tile is skipped only where that provably changes nothing. If the fill or the bias makes all of its
+logits very low, it is put off. Afterwards such tiles are dropped if the highest logit that they
+could hold has no weight for any query, and their values are finite.
 """
 
 from typing import Any, NamedTuple
@@ -11,16 +11,19 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from opwright.ops.cuda import Buffer, Context
+from opwright.models.dtypes import Array
+from opwright.ops.cuda import Buffer, Context, reads_on_host
 from opwright.ops.cuda.tiles import IN_PYTHON, program
 from opwright.ops.kernel import Tensor
-from opwright.ops.masked_attention.cpu_problem import View, operand_view, scores_shape, view_of
+from opwright.ops.masked_attention.cpu_packed import sequence_of, sequence_offsets
+from opwright.ops.masked_attention.cpu_problem import Problem, View, lay_out, view_of
 from opwright.ops.masked_softmax.cpu_masking import masking_of
 from opwright.ops.masked_softmax.cuda import accumulate, gives_zeros, logits_of, shift_for
-from opwright.ops.shapes import require
 
 # The sides that `tl.dot` takes, up to what leaves room in shared memory.
 _NARROWEST, _WIDEST = 16, 128
+_VERY_LOW, _ROUNDING_MARGIN = tl.constexpr(-1000.0), tl.constexpr(1.01)
+_ABSENT: Any = Buffer(0, (0,), np.dtype(bool))
 
 
 class _Planes(NamedTuple):
@@ -67,6 +70,19 @@ def _scores(query, key, sizes, plane, row, column, DEPTH: tl.constexpr):
 
 
 @triton.jit
+def _score_bound(query, key, sizes, plane, row, column, DEPTH: tl.constexpr):
+    """For each query, without a product. It is NaN or infinite if an operand is."""
+    bound = tl.zeros((row.shape[0], 1), tl.float32)
+    for first in range(0, sizes.key_size, DEPTH):
+        feature = first + tl.arange(0, DEPTH)
+        queries = _load(query, sizes, plane, row, sizes.queries, feature, sizes.key_size)
+        keys = _load(key, sizes, plane, column, sizes.keys, feature, sizes.key_size)
+        largest = tl.max(tl.where(keys == keys, tl.abs(keys).to(tl.float32), float("inf")))
+        bound += tl.sum(tl.abs(queries).to(tl.float32), 1, keep_dims=True) * largest
+    return bound * _ROUNDING_MARGIN
+
+
+@triton.jit
 def _sweep(
     inputs,
     masking,
@@ -75,11 +91,11 @@ def _sweep(
     row,
     feature,
     state,
-    takes_masked_tiles: tl.constexpr,
+    takes_low_tiles: tl.constexpr,
     KEYS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    """Take in the wholly masked tiles, or the others. Also gives the top logit of those left."""
+    """Take in the very low tiles, or the others. Also gives the top logit of those left."""
     query, key, value, mask, bias = inputs
     result, peak, total = state
     highest_left = tl.full(peak.shape, -float("inf"), tl.float32)
@@ -89,14 +105,13 @@ def _sweep(
         is_masked, offsets = None, None
         if bias is not None:
             offsets = _load(bias, sizes, plane, row, sizes.queries, column, sizes.keys)
-        is_taken = tl.full((), True, tl.int1)
         if mask is not None:
             flags = _load(mask, sizes, plane, row, sizes.queries, column, sizes.keys)
             is_masked = (flags != 0) != masking.invert
-            if masking.replaces_score:
-                is_taken = (
-                    tl.max((is_inside & ~is_masked).to(tl.int32)) == 0
-                ) == takes_masked_tiles
+        no_scores, is_taken = tl.zeros(is_inside.shape, tl.float32), tl.full((), True, tl.int1)
+        if mask is not None or bias is not None:
+            is_low = logits_of(masking, no_scores, is_masked, offsets) < _VERY_LOW
+            is_taken = (tl.max((is_inside & ~is_low).to(tl.int32)) == 0) == takes_low_tiles
         values = _load(value, sizes, plane, column, sizes.keys, feature, sizes.value_size)
         if is_taken:
             scores = _scores(query, key, sizes, plane, row, column, DEPTH)
@@ -107,8 +122,12 @@ def _sweep(
                 weights = tl.where(weights == weights, weights, 0.0)
                 factor = tl.where(factor == factor, factor, 0.0)
             result = tl.dot(weights.to(values.dtype), values, result * factor, "ieee")
-        elif not takes_masked_tiles:
-            known = logits_of(masking, tl.zeros(is_inside.shape, tl.float32), is_masked, offsets)
+        elif not takes_low_tiles:
+            extreme = no_scores
+            if bias is not None or not masking.replaces_score:  # or else the fill hides each score
+                bound = _score_bound(query, key, sizes, plane, row, column, DEPTH)
+                extreme += tl.where(masking.scale < 0, -bound, bound)
+            known = logits_of(masking, extreme, is_masked, offsets)
             are_finite = tl.min((tl.abs(values) < float("inf")).to(tl.int32)) == 1
             known = tl.where((known == known) & are_finite, known, float("inf"))
             known = tl.where(is_inside, known, -float("inf"))
@@ -151,12 +170,10 @@ def _attend(
 
 
 def _tensor(buffer: Any) -> Tensor:
-    return Tensor(buffer, np.array(buffer.shape if buffer else (), np.int64))
+    return Tensor(buffer or _ABSENT, np.array(buffer.shape if buffer else (), np.int64))
 
 
-def _planes(view: View) -> _Planes | None:
-    if view.data is None:
-        return None
+def _planes(view: View) -> _Planes:
     strides = view.batch_stride, view.head_stride, view.row_stride
     return _Planes(view.data, view.heads, *strides, view.columns == 1)
 
@@ -165,6 +182,33 @@ def _side(size: int, widest: int) -> int:
     return int(min(max(triton.next_power_of_2(size), _NARROWEST), widest))
 
 
+def _launch(ctx: Context, problem: Problem) -> None:
+    query, key, value, mask, bias, out, masking = problem
+    # float32 is multiplied exactly, without tensor cores, and takes many more registers.
+    longest = 32 if query.data.dtype.itemsize == 4 else 64
+    tile: dict[str, Any] = {
+        "QUERIES": _side(out.rows, longest),
+        "KEYS": longest,
+        "DEPTH": _side(key.columns, 2 * longest),
+        "FEATURES": _side(value.columns, _WIDEST),
+    }
+    tiles = triton.cdiv(out.rows, tile["QUERIES"]) * triton.cdiv(value.columns, tile["FEATURES"])
+    ctx.launch(
+        _attend,
+        out.batches * out.heads * tiles,
+        _planes(out),
+        (
+            *map(_planes, (query, key, value)),
+            *(_planes(each) if each.data.size else None for each in (mask, bias)),
+        ),
+        masking,
+        _Sizes(out.heads, out.rows, value.rows, key.columns, value.columns),
+        bool(mask.data.size or bias.data.size),
+        **tile,
+    )
+
+
+@reads_on_host("spans")
 def masked_attention(
     ctx: Context,
     query: Buffer,
@@ -174,7 +218,7 @@ def masked_attention(
     fill: Any,
     mask: Buffer | None,
     bias: Buffer | None,
-    spans: Buffer | None,
+    spans: Array | None,
     first_query: int,
     heads: int,
     kv_heads: int,
@@ -183,33 +227,26 @@ def masked_attention(
     fills: int,
     zeroes: int,
 ) -> None:
-    require(spans is None, "the CUDA kernel does not take a packed batch (spans)")
-    masking = masking_of(scale, fill, invert, fills, zeroes)
-    queries = operand_view(_tensor(query), heads)
-    keys, values = operand_view(_tensor(key), kv_heads), operand_view(_tensor(value), kv_heads)
-    flags, offsets = _tensor(mask), _tensor(bias)
-    shape = scores_shape(IN_PYTHON, queries, keys, values, flags.shape, offsets.shape)
-    batches, head_count, rows, key_count = shape.tolist()
-    merged = (batches, rows, head_count * values.columns)
-    out = ctx.output(0, merged if merge_heads else (batches, head_count, rows, values.columns))
+    operands = _tensor(query), _tensor(key), _tensor(value)
+    views, shape, merged_heads = lay_out(
+        IN_PYTHON,
+        operands,
+        _tensor(mask),
+        _tensor(bias),
+        spans is not None,
+        heads,
+        kv_heads,
+        merge_heads,
+    )
+    out = ctx.output(0, shape.tolist())
     if out.size == 0:
         return
-    # float32 is multiplied exactly, without tensor cores, and takes many more registers.
-    longest = 32 if query.dtype.itemsize == 4 else 64
-    tile: dict[str, Any] = {
-        "QUERIES": _side(rows, longest),
-        "KEYS": longest,
-        "DEPTH": _side(keys.columns, 2 * longest),
-        "FEATURES": _side(values.columns, _WIDEST),
-    }
-    tiles = triton.cdiv(rows, tile["QUERIES"]) * triton.cdiv(values.columns, tile["FEATURES"])
-    ctx.launch(
-        _attend,
-        batches * head_count * tiles,
-        _planes(view_of(_tensor(out), head_count if merge_heads else 0)),
-        tuple(map(_planes, (queries, keys, values, view_of(flags, 0), view_of(offsets, 0)))),
-        masking,
-        _Sizes(head_count, rows, key_count, keys.columns, values.columns),
-        mask is not None and masking.replaces_score,
-        **tile,
-    )
+    masking = masking_of(scale, fill, invert, fills, zeroes)
+    whole = Problem(*views, view_of(_tensor(out), merged_heads), masking)
+    if spans is None:
+        _launch(ctx, whole)
+        return
+    bounds = Tensor(spans.ravel(), np.array(spans.shape, np.int64))
+    offsets = sequence_offsets(IN_PYTHON, whole, bounds, bool(first_query))
+    for batch in range(offsets.size):
+        _launch(ctx, sequence_of(whole, bounds.data, offsets, batch, bool(first_query)))

@@ -21,6 +21,14 @@ MASKS = {
     "none": np.ones((4, LENGTH), bool),
     "one wholly padded": np.array([[20], [0], [45], [3]]) > POSITIONS,
 }
+QUERIES = torch.linspace(-1, 1, 3 * WIDTH).reshape(1, 3, WIDTH)
+
+
+def attend_to(x, visible):
+    scores = (QUERIES @ x.transpose(1, 2)).masked_fill(~visible, LOWEST)
+    return scores.softmax(-1) @ x
+
+
 ENDINGS = {
     "first token": lambda x, mask: x[:, 0].tanh(),
     "last position": lambda x, mask: x[:, -1],
@@ -29,6 +37,10 @@ ENDINGS = {
         / mask.sum(1, keepdim=True).clamp(min=1)
     ),
     "masked maximum": lambda x, mask: x.masked_fill(~mask[..., None], -9).amax(1),
+    "cross-attention": lambda x, mask: attend_to(x, mask[:, None]),
+    "cross-attention without the mask": lambda x, mask: attend_to(
+        x, torch.ones_like(mask)[:, None]
+    ),
     "all rows": lambda x, mask: x,
     "unmasked mean": lambda x, mask: x.mean(1),
     "convolution": lambda x, mask: torch.conv1d(x.transpose(1, 2), FILTERS)[..., 0],
@@ -96,6 +108,8 @@ def is_packed(result):
         ("last position", "additive", 20),
         ("masked mean", -np.inf, 17),
         ("masked maximum", LOWEST, 13),
+        ("cross-attention", LOWEST, 17),
+        ("cross-attention without the mask", "additive", 17),
     ],
 )
 def test_any_mask_gives_the_originals_result(ending, fill, opset, tmp_path):

@@ -13,7 +13,10 @@ def test_progress_shows_on_a_terminal_with_names_as_plain_text(monkeypatch):
         monkeypatch.setattr(sys, "stderr", stream)
         with console.working("Running [red]\x1b]0;title"):
             pass
-        shown = os.read(screen, 4096).decode()
+        print("the end", file=stream, flush=True)
+        shown = ""
+        while "the end" not in shown:  # a terminal hands over what was written in its own time
+            shown += os.read(screen, 4096).decode()
     os.close(screen)
     assert r"Running [red]\x1b]0;title" in shown
 

@@ -26,11 +26,7 @@ each_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 def samples_of(op):
     random = np.random.default_rng(0)
     for binding in filter(op.runs_in_session, op.bindings()):
-        for sample in op.samples(random, *binding.values()):
-            inputs = zip(op.inputs, sample.inputs, strict=False)
-            if any(operand.name == "spans" and data is not None for operand, data in inputs):
-                sample.raises = "does not take a packed batch"
-            yield sample
+        yield from op.samples(random, *binding.values())
     if op.name in HARD_CASES:
         yield from HARD_CASES[op.name](random)
 

@@ -34,6 +34,12 @@ def attention(random):
         yield Sample(query, key, spoiled, ONE, fill, window, zeroes=zeroes)
         yield Sample(query, key, value, ONE, fill, window, bias, fills="scores", zeroes=zeroes)
         yield Sample(query, key, value, ONE, fill, np.array(True), zeroes=zeroes)
+    # An added fill hides neither a NaN nor a score that makes up for it.
+    for extreme, scale in itertools.product([np.nan, 1e6, -1e6], [ONE, -ONE]):
+        wild, fill = key.copy(), np.float32(-1e4)
+        wild[0, 0, 98, 0] = extreme
+        yield Sample(query, wild, value, scale, fill, window, fills="bias")
+        yield Sample(query, wild, value, scale, fill, None, window * fill)
     yield Sample(query, key, value, ONE, LOWEST, np.array(True))
     yield Sample(*normal((3, 150), (9, 150), (9, 140)), np.float32(0.1), ONE)
     yield Sample(*normal((3, 4), (0, 4), (0, 4)), ONE, ONE)

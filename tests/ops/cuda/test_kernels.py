@@ -57,7 +57,8 @@ def test_offsets_beyond_32_bits(tmp_path):
     assert out.tolist() == [1, 2, 3]
 
 
-def test_masked_tiles_are_skipped(monkeypatch):
+@pytest.mark.parametrize("form", ["sum", "bias", "additive"])
+def test_masked_tiles_are_skipped(form, monkeypatch):
     from triton.runtime.interpreter import interpreter_builder
 
     from opwright.ops.masked_attention.cuda import masked_attention
@@ -67,6 +68,10 @@ def test_masked_tiles_are_skipped(monkeypatch):
     dot = mock.Mock(wraps=interpreter_builder.create_dot)
     monkeypatch.setattr(interpreter_builder, "create_dot", dot)
     query, key = np.ones((1, 1, 4, 8), np.float16), np.ones((1, 1, 256, 8), np.float16)
-    sample = Sample(query, key, key, np.float32(1), np.float32(-1e9), np.arange(256) < 200)
+    inputs, mask = (query, key, key, np.float32(1), np.float32(-1e9)), np.arange(256) < 200
+    if form == "additive":
+        sample = Sample(*inputs, None, mask * inputs[-1])
+    else:
+        sample = Sample(*inputs, mask, fills=form)
     check(op, sample, runner(Interpreter()))
     assert dot.call_count == 2  # scores and values, for one tile in four
