@@ -18,7 +18,7 @@ LOWEST = float(np.finfo(np.float32).min)
 MASKS = ("causal", "left", "right", "window", "blocks", "random", "rows", "all", "none")
 
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
-lengths = st.sampled_from([1, 2, 7, 8, 16, 31, 33, 64, 131, 300])
+lengths = st.sampled_from([1, 2, 7, 8, 16, 17, 31, 33, 44, 64, 131, 300])
 fill_values = st.sampled_from([-np.inf, LOWEST, -1e9, -1e4, -50.0, -3.0, 0.0, 7.0])
 
 
