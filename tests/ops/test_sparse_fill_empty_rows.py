@@ -45,7 +45,15 @@ def row_by_row(indices, values, shape, default):
 
 @pytest.mark.parametrize(
     ("count", "row_count", "rank"),
-    [(120_001, 50_000, 2), (40_000, 3, 1), (9_000, 90_000, 3), (20_000, 300, 7), (3, 9, 30_000)],
+    [
+        (400_001, 150_000, 2),
+        (120_001, 20_000, 2),
+        (3_000, 20_000, 60),
+        (40_000, 3, 1),
+        (9_000, 90_000, 3),
+        (20_000, 300, 7),
+        (3, 9, 30_000),
+    ],
 )
 @pytest.mark.parametrize("order", ["sorted", "shuffled", "one out of place"])
 def test_rows_are_filled_and_sorted_stably(models, count, row_count, rank, order):

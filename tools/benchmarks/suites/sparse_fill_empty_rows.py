@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import onnx.parser
 
 from opwright import pipeline
 from opwright.models.dtypes import Array
@@ -20,6 +21,12 @@ SIZES = (1_000, 10_000, 100_000, 1_000_000, 10_000_000)
 # With the last, TensorFlow hands back its inputs without copying them.
 LAYOUTS = ("sorted", "shuffled", "sorted, no empty row")
 _ENTRIES_PER_ROW, _COLUMNS = 4, 1000
+# The least that a call with four inputs and four outputs costs in onnxruntime.
+_COPY = """<ir_version: 10, opset_import: ["": 18]>
+    copy (int64[n, 2] indices, float[n] values, int64[2] dense_shape, float default_value)
+    => (int64[n, 2] a, float[n] b, int64[2] c, float d)
+    { a = Identity(indices)  b = Identity(values)  c = Identity(dense_shape)
+      d = Identity(default_value) }"""
 
 
 def _sample(count: int, layout: str) -> Sample:
@@ -52,6 +59,7 @@ def _contenders(sample: Sample) -> dict[str, Contender]:
         expected: Any = peer()()
         for ours, theirs in zip(results, expected, strict=True):
             np.testing.assert_array_equal(ours, np.asarray(theirs), strict=True)
+    contenders["plain copy"] = partial(on_onnxruntime, onnx.parser.parse_model(_COPY), feeds)
     return {OURS: partial(on_opwright, model, feeds), **contenders}
 
 
