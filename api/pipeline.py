@@ -3,7 +3,7 @@
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx
@@ -18,6 +18,7 @@ from opwright.models.errors import IllegalModelError, InputError, MismatchError,
 from opwright.models.graphs import all_nodes, describe, nested_graphs, op_name
 from opwright.models.interpreter import Interpreter
 from opwright.models.loading import ModelSource
+from opwright.models.randomness import repeatable
 from opwright.models.verification import Feeds, Openers, Verification
 from opwright.ops import catalog
 from opwright.report import Change, Declined, Report
@@ -128,7 +129,7 @@ def sessions_or_reference(model: ir.Model) -> Openers:
     try:
         next(iter(candidates.values()))()
     except RunError:
-        return {"the ONNX reference": lambda: Interpreter(model, find_reference)}
+        return {"the ONNX reference": _opener(model, Interpreter, find_reference)}
     return candidates
 
 
@@ -167,10 +168,16 @@ def _compare(
 
 def _oracles(model: ir.Model) -> Openers:
     return {
-        "onnxruntime": lambda: open_runner(model, with_kernels=False),
-        "the ONNX reference": lambda: Interpreter(model, find_reference),
-        "onnxruntime, node by node": lambda: Interpreter(model, find_reference, True),
+        "onnxruntime": _opener(model, open_runner, False),
+        "the ONNX reference": _opener(model, Interpreter, find_reference),
+        "onnxruntime, node by node": _opener(model, Interpreter, find_reference, True),
     }
+
+
+def _opener(
+    model: ir.Model, make: Callable[..., runners.Runner], *settings: object
+) -> Callable[[], runners.Runner]:
+    return functools.cache(lambda: repeatable(model, lambda copy: make(copy, *settings)))
 
 
 def sessions(model: ir.Model) -> Openers:
@@ -179,9 +186,9 @@ def sessions(model: ir.Model) -> Openers:
     custom_calls = {call for call in calls if catalog.find(*call[:2])}
     openers = {}
     if custom_calls:
-        openers["opwright's kernels"] = functools.cache(lambda: open_runner(model, True))
+        openers["opwright's kernels"] = _opener(model, open_runner, True)
     if custom_calls <= model.functions.keys():
-        openers["onnxruntime"] = functools.cache(lambda: open_runner(model, False))
+        openers["onnxruntime"] = _opener(model, open_runner, False)
     return openers
 
 

@@ -104,8 +104,8 @@ def compare_models(
     """Compare each candidate with the original, on the given inputs or else on generated ones.
 
     A difference from the first oracle is put to the others, because onnxruntime has faults of its
-    own that a rewrite may mend. Without a given tolerance, outputs that are near but not within the
-    default one pass if the models agree at every step.
+    own that a rewrite may mend. Without a given tolerance, a difference that may be magnified
+    rounding passes if the models agree at every step.
     """
     original_runners = _Runners(oracles)
     names = [value.name or "" for value in original.outputs]
@@ -134,22 +134,35 @@ def compare_models(
             if ignore_padding:
                 pairs = zip(expected, actual, strict=True)
                 actual = [with_padding_from(*pair, feeds) for pair in pairs]
-            if difference := first_difference(actual, expected, names, tolerance):
-                is_near = tolerance is None and not first_difference(actual, expected, (), _NEAR)
-                if is_near and agree_at_every_step(feeds, first_oracle, label):
-                    remark = "; value by value, because the model magnifies rounding"
-                    continue
-                agreeing = (
-                    oracle
-                    for oracle, opinion in original_runners.results(feeds)
-                    if not first_difference(actual, opinion, names, tolerance)
-                )
-                if (oracle := next(agreeing, None)) is None:
-                    divergence = locate(feeds, first_oracle, label)
-                    return _mismatch(label, feeds, difference, divergence)
-                used[oracle] = None
+            if not (difference := first_difference(actual, expected, names, tolerance)):
+                continue
+            opinions = original_runners.results(feeds)
+            if (
+                tolerance is None
+                and _may_be_rounding(actual, expected, opinions)
+                and agree_at_every_step(feeds, first_oracle, label)
+            ):
+                remark = "; value by value, because the model magnifies rounding"
+                continue
+            agreeing = (
+                oracle
+                for oracle, opinion in original_runners.results(feeds)
+                if not first_difference(actual, opinion, names, tolerance)
+            )
+            if (oracle := next(agreeing, None)) is None:
+                return _mismatch(label, feeds, difference, locate(feeds, first_oracle, label))
+            used[oracle] = None
     detail = f"{len(cases)} input set{'s' * (len(cases) > 1)}, against {' and '.join(used)}"
     return Verification("verified", detail + remark, [_shapes_of(feeds) for feeds, _, _ in cases])
+
+
+def _may_be_rounding(
+    actual: Sequence[Data], expected: Sequence[Data], opinions: Iterable[tuple[str, list[Data]]]
+) -> bool:
+    """The outputs are near, or else the original is not even near itself when run another way."""
+    return not first_difference(actual, expected, (), _NEAR) or any(
+        first_difference(opinion, expected, (), _NEAR) for _, opinion in opinions
+    )
 
 
 def _cases(

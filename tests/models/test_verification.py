@@ -79,3 +79,35 @@ def test_a_model_that_takes_no_generated_input_is_unverified_until_inputs_are_gi
 def test_other_names_are_a_mismatch():
     first, second = (parse(f"g (float[1] x) => (float[1] {y}) {{ {y} = Neg(x) }}") for y in "yz")
     assert "the outputs are ['z'], expected ['y']" in opwright.verify(first, second).detail
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        "noise = RandomNormalLike(x)",
+        "noise = RandomUniformLike<seed = 7.0>(x)",
+        "chance = Sigmoid(x)  noise = Bernoulli(chance)",
+        "on = Constant<value = bool {1}>()  rate = Constant<value = float {0.5}>()"
+        "  noise = Dropout(x, rate, on)",
+    ],
+)
+def test_random_nodes_draw_alike_in_both_models_and_stay_random(draw):
+    def model(fill):
+        return masked(f"kept = Not(mask)  full = Where(kept, {fill})  {draw}  y = Add(full, noise)")
+
+    result = opwright.rewrite(model("x, zero"), fuse=True)
+    assert result.report.verification
+    assert ("seed" in str(result.to_proto())) == ("seed" in draw)
+    assert opwright.verify(model("zero, x"), result.model).status == "mismatch"
+
+
+def test_a_model_that_is_not_near_itself_is_compared_value_by_value():
+    def chaotic(scale):
+        return masked(f"""scale = Constant<value = float {{{scale}}}>()
+            gain = Constant<value = float {{1e9}}>()  scaled = Mul(x, scale)
+            full = Where(mask, zero, scaled)  weights = Softmax(full)
+            phase = Mul(weights, gain)  y = Sin(phase)""")
+
+    result = opwright.rewrite(chaotic(0.3), fuse=True, shapes={"n": 300})
+    assert "value by value" in result.report.verification.detail
+    assert opwright.verify(chaotic(0.31), result.model).status == "mismatch"
