@@ -12,6 +12,7 @@ from opwright.ops.graph.schemas import NEWEST_OPSET, OLDEST_OPSET
 from opwright.ops.record import DOMAIN_VERSION
 from opwright.rewrites import embedding, opsets, targets
 from opwright.rewrites.driver import Driver, Log
+from opwright.rewrites.fuse.attention.logits import SOFTMAX_OP
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
 from opwright.rewrites.rule import Stage, all_rules
 from opwright.rewrites.targets import Target
@@ -19,6 +20,7 @@ from opwright.rewrites.tune.padding import packing
 
 # For a model of foreign nodes alone, which names no standard opset.
 _DEFAULT_OPSET = 17
+_ATTENDING = (ATTENTION_OP, SOFTMAX_OP)
 
 
 def rewrite_in_place(
@@ -65,7 +67,7 @@ def _run_stages(driver: Driver, skipped: Collection[str], ignore_padding: bool) 
         # What a lowering writes, attention above all, may be worth fusing too.
         driver.run(model.graph, Stage.FUSE)
         driver.run(model.graph, Stage.LOWER)
-    if driver.target.fuses and any(op_name(node) == ATTENTION_OP for node in model.graph):
+    if driver.target.fuses and any(op_name(node) in _ATTENDING for node in model.graph):
         driver.run(model.graph, Stage.TUNE)
         if packing.RULE.name not in skipped:
             packing.skip_padded_rows(facts, driver.log, ignore_padding)

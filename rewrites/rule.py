@@ -27,7 +27,7 @@ class Stage(enum.Enum):
     FUSE = "fuse"
     """On request."""
     TUNE = "tune"
-    """After that, in a model whose attention has fused."""
+    """After that, in a model whose attention, or its softmax, has fused."""
     LOWER = "lower"
     """Only on a node to which the target objects."""
 

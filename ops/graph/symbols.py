@@ -3,6 +3,7 @@
 Each refinement runs after the library's rule for the op, and adds only what is certain.
 """
 
+import math
 from collections.abc import Callable, Set
 from typing import Any
 
@@ -22,6 +23,7 @@ class Symbols:
         self._refinements: dict[str, Callable[[ir.Node], None]] = {
             "ConstantOfShape": self._constant_of_shape,
             "Div": self._exact_quotient,
+            "Reshape": self._inferred_size,
             "Slice": self._leading_slice,
             "Where": self._where,
         } | dict.fromkeys(("Add", "And", "Expand", "Mul", "Or", "Sub"), self._broadcast)
@@ -64,6 +66,19 @@ class Symbols:
         match [self._sizes(value) for value in node.inputs]:
             case [[ir.SymbolicDim() as dividend], [ir.SymbolicDim() as divisor]]:
                 self._context.set_symbolic_value(node.outputs[0], [dividend // divisor])
+
+    def _inferred_size(self, node: ir.Node) -> None:
+        """The library leaves the size for a -1 as a quotient, even where the divisor cancels."""
+        sizes, data, (result,) = self._sizes(node.inputs[1]), node.inputs[0], node.outputs
+        if not sizes or -1 not in sizes or not data or data.shape is None or result.shape is None:
+            return
+        dims: list[Any] = list(result.shape)
+        axis = sizes.index(-1)
+        if "//" in str(dims.pop(axis)):
+            quotient = math.prod(data.shape) / math.prod(dims)
+            if isinstance(quotient, ir.SymbolicDim) and "/" not in (text := str(quotient)):
+                dims.insert(axis, int(text) if text.isdecimal() else quotient)
+                result.shape = ir.Shape(dims)
 
     def _leading_slice(self, node: ir.Node) -> None:
         if len(node.inputs) < 4:

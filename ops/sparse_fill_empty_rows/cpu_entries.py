@@ -39,7 +39,7 @@ def row_of(source: Entries, entry: int) -> Any:
 
 
 @jit
-def move(out: Entries, place: int, source: Entries, entry: int) -> None:
+def move(out: Entries, place: Any, source: Entries, entry: Any) -> None:
     out.values[at(place)] = source.values[at(entry)]
     rank = rank_of(source.rank)
     if rank % 2:
@@ -50,7 +50,7 @@ def move(out: Entries, place: int, source: Entries, entry: int) -> None:
 
 
 @jit
-def add_default(out: Entries, place: Any, row: int, default: Any) -> None:
+def add_default(out: Entries, place: Any, row: Any, default: Any) -> None:
     out.values[at(place)] = default
     rank = rank_of(out.rank)
     # Apart from the loop, which becomes a call that ranks 1 and 2 should not pay for.

@@ -24,24 +24,32 @@ _SMALLEST_SIDE = 256
 def fuse_linear(g: Site, node: ir.Node) -> Replacement:
     """Run a large float32 product with constant weights on the Linear kernel."""
     (x, weights), get = operands(node, 2), attribute_values(node).get
+    is_transposed = bool(get("transB"))
+    while source := made_by(weights, "Identity", "Transpose"):  # as for weights that are shared
+        is_transposed ^= source.op_type == "Transpose" and _swaps_axes(source)
+        (weights,) = operands(source, 1)
     if weights.const_value is None or node.graph is not g.facts.model.graph:
         return None
     sizes = weights.const_value.shape.numpy()
     if element_type(weights) != dtypes.FLOAT32 or len(sizes) != 2 or min(sizes) < _SMALLEST_SIDE:
         return None
-    depth, columns = sizes[::-1] if get("transB") else sizes
+    depth, columns = sizes[::-1] if is_transposed else sizes
     bias = node.inputs[2] if len(node.inputs) > 2 else None
     is_plain = not get("transA") and get("alpha", 1) == get("beta", 1) == 1
     if columns % PANEL_WIDTH or not is_plain or (bias and g.shape(bias) != (columns,)):
         return None
     if x.const_value is not None or not g.shape(x):
         return None
-    if get("transB"):
+    if is_transposed:
         panels = g.Transpose(g.Reshape(weights, [-1, PANEL_WIDTH, depth]), perm=[0, 2, 1])
     else:
         panels = g.Transpose(g.Reshape(weights, [depth, -1, PANEL_WIDTH]), perm=[1, 0, 2])
     result: Value = g.call(LINEAR, x, panels, bias)
     return result
+
+
+def _swaps_axes(transpose: ir.Node) -> bool:
+    return list(transpose.attributes.get_ints("perm", [1, 0])) == [1, 0]
 
 
 @rule(Stage.TUNE, "Add")

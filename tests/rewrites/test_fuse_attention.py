@@ -152,6 +152,26 @@ class FoldedHeads(torch.nn.Module):
         return torch.bmm(scores.view(batch * 4, tokens, tokens).softmax(-1), heads)
 
 
+class FoldedBias(torch.nn.Module):
+    """A bias for each folded head, as ALiBi adds, and a softmax on either side of the fold."""
+
+    softmax_first = False
+
+    def forward(self, x, mask):
+        batch, tokens, _ = x.shape
+        heads = x.view(batch, tokens, 4, 8).transpose(1, 2).reshape(batch * 4, tokens, 8)
+        slopes = heads.mean(-1).view(batch * 4, 1, tokens)
+        scores = torch.baddbmm(slopes, heads, heads.transpose(1, 2), alpha=0.3)
+        scores = scores.view(batch, 4, tokens, -1) + torch.where(mask[:, None, None], 0, -1e9)
+        if self.softmax_first:
+            return torch.bmm(scores.softmax(-1).view(batch * 4, tokens, -1), heads)
+        return torch.bmm(scores.view(batch * 4, tokens, -1).softmax(-1), heads)
+
+
+class FoldedWeights(FoldedBias):
+    softmax_first = True
+
+
 class TorchLayer(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -162,7 +182,7 @@ class TorchLayer(torch.nn.Module):
 
 
 @pytest.mark.parametrize("dynamo", [False, True])
-@pytest.mark.parametrize("module", [Grouped, FoldedHeads, TorchLayer])
+@pytest.mark.parametrize("module", [Grouped, FoldedHeads, FoldedBias, FoldedWeights, TorchLayer])
 def test_modules_from_both_exporters(module, dynamo, tmp_path):
     torch.manual_seed(0)
     layer, path = module().eval(), tmp_path / "model.onnx"

@@ -31,6 +31,8 @@ def model_of(body, attention=ATTENTION):
         ("y = MatMul(x, w)", [], 0),
         ("p = MatMul(x, w)  q = Add(b, p)  y = Add(r, q)", ["b", "r"], 0),
         ("p = Gemm<transB = 1>(x, wt, b)  y = Add(p, r)", ["b", "r"], 0),
+        ("i = Identity(wt)  u = Transpose(i)  y = MatMul(x, u)", [], 0),
+        ("u = Transpose<perm = [1, 0]>(w)  y = Gemm<transB = 1>(x, u, b)", ["b"], 0),
         ("p = MatMul(x, w)  y = Add(p, row)", ["row"], 1),
     ],
 )

@@ -1,8 +1,9 @@
 """Reading backwards from a softmax: the scale, the mask and the bias that were applied to it."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -17,6 +18,7 @@ from opwright.rewrites.matching import bare_mask, made_by, operands
 FILL_OP = f"{MASKED_FILL.domain}::{MASKED_FILL.name}"
 SOFTMAX_OP = f"{MASKED_SOFTMAX.domain}::{MASKED_SOFTMAX.name}"
 _LONGEST_SEARCH = 8
+Lift: TypeAlias = Callable[[Value], Value]
 
 
 class Fill(NamedTuple):
@@ -136,17 +138,22 @@ def softmax_of(g: Builder, node: ir.Node) -> Logits:
     return Logits(x)
 
 
-def absorb(g: Builder, logits: Logits, through_casts: bool = False) -> Logits:
-    """Take in as many of the nodes that make the scores as the op can express."""
+def absorb(
+    g: Builder, logits: Logits, through_casts: bool = False, lift: Lift = lambda operand: operand
+) -> Logits:
+    """Take in as many of the nodes that make the scores as the op can express.
+
+    `lift` turns each mask and bias that is found into the layout of those already taken in.
+    """
     while is_private(logits.scores):
-        earlier = _absorb_one(g, logits, through_casts)
+        earlier = _absorb_one(g, logits, through_casts, lift)
         if earlier is None:
             break
         logits = earlier
     return logits
 
 
-def _absorb_one(g: Builder, logits: Logits, through_casts: bool) -> Logits | None:
+def _absorb_one(g: Builder, logits: Logits, through_casts: bool, lift: Lift) -> Logits | None:
     scores = logits.scores
     if (source := unchanged_source(g, scores)) is not None:
         return logits.but(scores=source)
@@ -157,9 +164,9 @@ def _absorb_one(g: Builder, logits: Logits, through_casts: bool) -> Logits | Non
     if scaled := scaled_source(g, scores):
         return logits.but(scores=scaled[0], scale=times(g, logits.scale, scaled[1]))
     if fill := fill_of(g, made_by(scores, "Where", FILL_OP)):
-        return _absorb_fill(g, logits, fill)
+        return _absorb_fill(g, logits, fill._replace(mask=lift(fill.mask)))
     if (add := made_by(scores, "Add", "Sub")) and logits.scale is None:
-        return _absorb_bias(g, logits, add)
+        return _absorb_bias(g, logits, add, lift)
     return None
 
 
@@ -183,13 +190,18 @@ def _absorb_fill(g: Builder, logits: Logits, fill: Fill) -> Logits | None:
     return None
 
 
-def _absorb_bias(g: Builder, logits: Logits, node: ir.Node) -> Logits | None:
+def _absorb_bias(g: Builder, logits: Logits, node: ir.Node, lift: Lift) -> Logits | None:
     scores, bias = operands(node, 2)
-    if logits.mask is not None and logits.fills != "sum":
+    if logits.mask is not None and logits.fills == "scores":
         return None
+    if logits.mask is not None and logits.fills == "bias":  # an additive mask, and this bias too
+        kept = logits.bias or g.const(0.0)
+        branches = (kept, logits.fill) if logits.invert else (logits.fill, kept)
+        additive = g.Where(logits.mask, *branches)
+        logits = logits.but(mask=None, invert=False, fills="sum", bias=additive)
     if node.op_type == "Add" and _likeness(g, bias) > _likeness(g, scores):
         scores, bias = bias, scores
-    bias = g.cast(bias, dtypes.FLOAT32)
+    bias = g.cast(lift(bias), dtypes.FLOAT32)
     bias = g.Neg(bias) if node.op_type == "Sub" else bias
     return logits.but(scores=scores, bias=g.Add(logits.bias, bias) if logits.bias else bias)
 

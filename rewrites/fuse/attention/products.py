@@ -6,11 +6,11 @@ from opwright.models import dtypes
 from opwright.models.graphs import attribute_values, describe, element_type
 from opwright.ops.graph.builder import Decline, Value
 from opwright.ops.masked_attention.definition import MASKED_ATTENTION, SWAP_HEADS_AND_TOKENS
+from opwright.rewrites.fuse.attention import folded_heads
 from opwright.rewrites.fuse.attention.logits import (
     SOFTMAX_OP,
     Logits,
     absorb,
-    is_private,
     require_private,
     scaled_source,
     softmax_of,
@@ -45,10 +45,11 @@ _ON_THE_WAY_TO_SOFTMAX = {
 def fuse_masked_attention(g: Site, node: ir.Node) -> Replacement:
     """Turn a softmax between two matrix products into MaskedAttention."""
     weights, value = operands(node, 2)
-    if (softmax := _softmax_behind(g, weights)) is None:
+    softmax, is_folded = _softmax_behind(g, weights)
+    if softmax is None:
         return None
     logits = absorb(g, softmax_of(g, softmax), through_casts=True)
-    logits, batch_and_heads = _through_views_by_head(g, logits)
+    logits, batch_and_heads = folded_heads.unfold(g, logits, weights, is_folded)
     require_private(logits.scores, "the scores")
     if (product := made_by(logits.scores, "MatMul")) is None:
         maker = logits.scores.producer()
@@ -63,7 +64,9 @@ def fuse_masked_attention(g: Site, node: ir.Node) -> Replacement:
     logits = with_boolean_bias(g, logits)
 
     if batch_and_heads is not None:
-        lifted = [_by_head(g, each, batch_and_heads) for each in (query, key, value)]
+        lifted = [
+            folded_heads.by_head(g, each, batch_and_heads, weights) for each in (query, key, value)
+        ]
         result = attend(g, *_arranged(g, lifted), logits)
         result = g.Reshape(result, g.Concat([-1], g.size(result, 2), g.size(result, 3), axis=0))
     elif rank == 4:
@@ -77,47 +80,21 @@ def fuse_masked_attention(g: Site, node: ir.Node) -> Replacement:
     return g.cast(result, g.dtype(value))
 
 
-def _softmax_behind(g: Site, weights: Value) -> ir.Node | None:
-    path = [weights]
+def _softmax_behind(g: Site, weights: Value) -> tuple[ir.Node | None, bool]:
+    """The second result says whether its heads are folded into the batch on the way."""
+    path, is_folded = [weights], False
     while (softmax := made_by(path[-1], "Softmax", SOFTMAX_OP)) is None:
         source, cast = unchanged_source(g, path[-1]), made_by(path[-1], "Cast", "CastLike")
         if source is None and cast and element_type(path[-1]) in MASKED_ATTENTION.types["T"]:
             source = cast.inputs[0]
+        if source is None and not is_folded:
+            source, is_folded = folded_heads.before_folding(g, path[-1]), True
         if source is None:
-            return None
+            return None, False
         path.append(source)
     for value in path:
         require_private(value, "the weights")
-    return softmax
-
-
-def _through_views_by_head(g: Site, logits: Logits) -> tuple[Logits, Value | None]:
-    """Scores of [batch * heads, ...] that are masked as [batch, heads, ...] and then folded again.
-
-    The second result holds those two sizes.
-    """
-    outer = made_by(logits.scores, "Reshape")
-    if outer is None or logits.mask or logits.bias or not is_private(logits.scores):
-        return logits, None
-    inside = absorb(g, logits.but(scores=outer.inputs[0]), through_casts=True)
-    inner = made_by(inside.scores, "Reshape")
-    if inner is None or not is_private(inside.scores):
-        return logits, None
-    flat, sizes = operands(inner, 2)
-    shape, unfolded = g.shape(flat) or (None,), g.shape(inside.scores) or ()
-    if len(shape) != 3 or None in shape[1:] or unfolded[2:] != shape[1:]:
-        return logits, None
-    if g.shape(logits.scores) != shape or g.shape(operands(outer, 1)[0]) != unfolded:
-        return logits, None
-    return absorb(g, inside.but(scores=flat), True), g.Slice(sizes, [0], [2], [0])
-
-
-def _by_head(g: Site, tensor: Value, batch_and_heads: Value) -> Value:
-    if g.rank(tensor) != 3 or g.dim(tensor, 0) == 1:
-        raise Decline("an operand is shared by the folded heads")
-    return g.Reshape(
-        tensor, g.Concat(batch_and_heads, g.size(tensor, 1), g.size(tensor, 2), axis=0)
-    )
+    return softmax, is_folded
 
 
 def _at_rank(g: Site, tensor: Value, rank: int) -> Value:
