@@ -1,5 +1,6 @@
 """Load, rewrite, verify: the layers joined up."""
 
+import dataclasses
 import functools
 import os
 from collections import defaultdict
@@ -76,8 +77,15 @@ def rewrite(
     original = result.clone() if verify else None
     nodes_before = _node_count(result)
     log = plan.rewrite_in_place(result, chosen, opset, skip, ignore_padding)
+    if allow_partial and (futile := log.lowered_in_vain()):
+        # A lowering that ends on the CPU all the same is only slower, so start again without it.
+        result = loading.load(model)
+        futile &= {value.name for node in all_nodes(result) for value in node.outputs}
+        chosen = dataclasses.replace(chosen, futile=frozenset(futile))
+        log = plan.rewrite_in_place(result, chosen, opset, skip, ignore_padding)
     if (illegal := _remaining(log.illegal, log)) and not allow_partial:
-        raise IllegalModelError("\n  ".join([f"some nodes cannot run on {chosen.name}:", *illegal]))
+        lines = "\n  ".join([f"some nodes cannot run on {chosen.name}:", *illegal])
+        raise IllegalModelError(f"{lines}\nIf they may run elsewhere, give --allow-partial.")
     outcome = Verification("unverified", "verification was turned off")
     if original is not None:
         must_load = chosen.runs_our_kernels and not illegal

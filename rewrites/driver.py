@@ -18,7 +18,7 @@ from opwright.ops.graph.facts import Facts
 from opwright.rewrites import editing
 from opwright.rewrites.rule import ANY_OP, Rule, Site, Stage, all_rules
 from opwright.rewrites.targets import Target
-from opwright.rewrites.targets.objections import Invalid, Unavoidable, WrongResult
+from opwright.rewrites.targets.objections import Futile, Invalid, Unavoidable, WrongResult
 from opwright.rewrites.targets.validity import malformation
 
 LONGEST_CHAIN = 48
@@ -35,6 +35,15 @@ class Log:
     """What the target has against each node that no rule could mend."""
     wrong: dict[ir.Node, str] = field(default_factory=dict)
     """The nodes that run there, but not as ONNX defines them, and that no rule could mend."""
+
+    def lowered_in_vain(self) -> set[str | None]:
+        """The values whose nodes were replaced, and that the target still cannot compute."""
+        return {
+            value.name
+            for node in self.illegal
+            if node.graph is not None and editing.RULE_KEY in node.metadata_props
+            for value in node.outputs
+        }
 
     def explanation(self, node: ir.Node) -> str:
         """The objection to a node that remains, and why the rules left it."""
@@ -97,7 +106,8 @@ class Driver:
     def _lower(self, node: ir.Node, chain: tuple[str, ...]) -> None:
         objection = self.target.objection(node, self.facts)
         if objection and (
-            isinstance(objection, Invalid | Unavoidable) or not self._try(Stage.LOWER, node, chain)
+            isinstance(objection, Futile | Invalid | Unavoidable)
+            or not self._try(Stage.LOWER, node, chain)
         ):
             unmended = self.log.wrong if isinstance(objection, WrongResult) else self.log.illegal
             unmended[node] = objection

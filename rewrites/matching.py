@@ -3,9 +3,11 @@
 import onnx_ir as ir
 
 from opwright.models import dtypes
-from opwright.models.graphs import element_type, op_name
+from opwright.models.graphs import element_type, op_name, subgraphs
 from opwright.ops.graph.builder import Decline, Value
 from opwright.ops.graph.facts import constant_of, shape_of
+
+_MOST_FOLDED_VALUES = 32
 
 
 def operands(node: ir.Node, count: int) -> list[Value]:
@@ -20,6 +22,18 @@ def made_by(value: Value | None, *ops: str) -> ir.Node | None:
     """The node that makes `value`, if it is one of `ops`."""
     producer = None if value is None else value.producer()
     return producer if producer is not None and op_name(producer) in ops else None
+
+
+def is_foldable(value: Value) -> bool:
+    """Whether a few nodes make it from constants, so that a runtime computes it only once."""
+    values = [value]
+    for each in values:
+        if each.const_value is None:
+            node = each.producer()
+            if node is None or subgraphs(node) or len(values) > _MOST_FOLDED_VALUES:
+                return False
+            values += filter(None, node.inputs)
+    return True
 
 
 def same_integer(value: Value | None) -> Value | None:

@@ -35,7 +35,7 @@ def gelu_from_primitives(g: Builder, x: Value, approximate: str) -> Value:
     if approximate == "none":
         step = g.Erf(g.Div(x, math.sqrt(2)))
     else:
-        cubic = g.Add(x, g.Mul(g.Pow(x, 3), TANH_CUBIC))
+        cubic = g.Add(x, g.Mul(g.Pow(x, 3.0), TANH_CUBIC))
         step = g.Tanh(g.Mul(cubic, TANH_SLOPE))
     return g.Mul(g.Mul(x, 0.5), g.Add(step, 1))
 

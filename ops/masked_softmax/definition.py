@@ -99,6 +99,8 @@ def decompose(
         logits = filled(logits)
     if mask is not None and fills == "bias":
         bias = filled(0.0 if bias is None else bias)
+    if excluded is not None and bias is not None and (mask is None or fills == "bias"):
+        bias, excluded = g.Where(excluded, -np.inf, bias), None  # smaller than the scores
     if bias is not None:
         logits = g.Add(logits, bias)
     if mask is not None and fills == "sum":

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from opwright.models import dtypes
 from opwright.ops.graph.builder import Decline, Value
 from opwright.ops.masked_fill.definition import MASKED_FILL
-from opwright.rewrites.matching import bare_mask, operands
+from opwright.rewrites.matching import bare_mask, is_foldable, operands
 from opwright.rewrites.rule import Replacement, Site, Stage, rule
 
 _LONGEST_SHAPE = 16
@@ -39,7 +39,7 @@ def _as_scalar(g: Site, value: Value, others: tuple[Value, Value]) -> Value | No
 
 def _is_left_to_the_runtime(g: Site, node: ir.Node) -> bool:
     (result,) = node.outputs
-    if all(value is not None and value.const_value is not None for value in node.inputs):
+    if is_foldable(result):
         return True
     length = g.dim(result, 0) if len(g.shape(result) or ()) == 1 else None
     is_short = isinstance(length, int) and length <= _LONGEST_SHAPE

@@ -5,6 +5,10 @@ class Invalid(str):
     """The node contradicts ONNX or its own file. It has no meaning for a rule to keep."""
 
 
+class Futile(str):
+    """Rules were tried on the node, and what they wrote did not run there either."""
+
+
 class WrongResult(str):
     """The node runs, but not as ONNX defines it. If no rule mends that, it is only a warning."""
 

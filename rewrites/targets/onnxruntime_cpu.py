@@ -183,6 +183,9 @@ class OnnxRuntimeCpu:
         return None
 
 
+STANDARD_CPU = OnnxRuntimeCpu("cpu", standard_only=True)
+
+
 def _as_computed(name: str) -> str:
     """onnxruntime runs float16 nodes as float32, between casts of its own."""
     return "float32" if name == "float16" else name

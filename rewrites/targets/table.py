@@ -12,9 +12,7 @@ from opwright.rewrites import bodies
 from opwright.rewrites.targets import faults
 from opwright.rewrites.targets.constants import is_constant
 from opwright.rewrites.targets.kernels import Kernel, missing_kernel, signature_of, type_name
-from opwright.rewrites.targets.onnxruntime_cpu import OnnxRuntimeCpu
-
-_CPU = OnnxRuntimeCpu("cpu", standard_only=True)
+from opwright.rewrites.targets.onnxruntime_cpu import STANDARD_CPU
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class Table:
         is_folded = self.folds_constants and all(
             is_tensor(each) and is_constant(each, facts) for each in node.outputs
         )
-        if is_folded and not _CPU.objection_to_loading(node, facts):
+        if is_folded and not STANDARD_CPU.objection_to_loading(node, facts):
             return None
         if self.expands_functions and bodies.body_is_accepted(
             node, facts, self._objection_to_loading

@@ -8,7 +8,8 @@ import onnx_ir as ir
 from opwright.ops import catalog
 from opwright.ops.graph.facts import Facts
 from opwright.rewrites.targets import validity
-from opwright.rewrites.targets.objections import WrongResult
+from opwright.rewrites.targets.objections import Futile, WrongResult
+from opwright.rewrites.targets.onnxruntime_cpu import STANDARD_CPU
 
 
 class Runtime(Protocol):
@@ -42,6 +43,8 @@ class Target:
     asked_to_fuse: bool = False
     allows_narrowing: bool = False
     """Whether float64 and int64 may be computed in 32 bits where nothing exact runs."""
+    futile: frozenset[str | None] = frozenset()
+    """The outputs of nodes that are better left to the CPU as they are than lowered."""
 
     @property
     def name(self) -> str:
@@ -79,5 +82,10 @@ class Target:
             if isinstance(objection, WrongResult):
                 wrong_result = objection
             elif objection:
-                return objection
+                is_futile = any(value.name in self.futile for value in node.outputs)
+                return (
+                    Futile(objection)
+                    if is_futile and not STANDARD_CPU.objection(node, facts)
+                    else objection
+                )
         return wrong_result

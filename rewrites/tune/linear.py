@@ -12,7 +12,7 @@ from opwright.ops.graph.builder import Value
 from opwright.ops.linear.definition import LINEAR, PANEL_WIDTH
 from opwright.ops.tensor_split.definition import TENSOR_SPLIT
 from opwright.rewrites.fuse.attention.logits import is_private
-from opwright.rewrites.matching import made_by, operands
+from opwright.rewrites.matching import is_foldable, made_by, operands
 from opwright.rewrites.rule import Replacement, Site, Stage, rule
 
 LINEAR_OP = f"{LINEAR.domain}::{LINEAR.name}"
@@ -38,7 +38,7 @@ def fuse_linear(g: Site, node: ir.Node) -> Replacement:
     is_plain = not get("transA") and get("alpha", 1) == get("beta", 1) == 1
     if columns % PANEL_WIDTH or not is_plain or (bias and g.shape(bias) != (columns,)):
         return None
-    if x.const_value is not None or not g.shape(x):
+    if is_foldable(x) or not g.shape(x):
         return None
     if is_transposed:
         panels = g.Transpose(g.Reshape(weights, [-1, PANEL_WIDTH, depth]), perm=[0, 2, 1])

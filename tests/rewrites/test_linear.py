@@ -52,7 +52,8 @@ def test_products_and_their_addends(body, addends, adds_left):
 def test_other_products_and_other_models_are_left_alone():
     scaled = model_of("y = Gemm<alpha = 2.0>(x, w, b)")
     without_attention = model_of("y = MatMul(x, w)", "attended = Neg(t)")
-    for model in (scaled, without_attention):
+    foldable = model_of("u = Relu(wt)  c = MatMul(u, w)  y = MatMul(r, c)")
+    for model in (scaled, without_attention, foldable):
         assert "Linear" not in op_types(opwright.rewrite(model, fuse=True, verify=False))
 
 

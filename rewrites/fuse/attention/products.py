@@ -24,7 +24,7 @@ from opwright.rewrites.fuse.attention.operands import (
     trace,
     without_repeated_heads,
 )
-from opwright.rewrites.matching import made_by, operands
+from opwright.rewrites.matching import is_foldable, made_by, operands
 from opwright.rewrites.rule import Replacement, Site, Stage, rule
 
 ATTENTION_OP = f"{MASKED_ATTENTION.domain}::{MASKED_ATTENTION.name}"
@@ -55,7 +55,7 @@ def fuse_masked_attention(g: Site, node: ir.Node) -> Replacement:
         maker = logits.scores.producer()
         raise Decline(f"the scores come from {describe(maker) if maker else 'outside the graph'}")
     query, key = operands(product, 2)
-    if key.const_value is not None or value.const_value is not None:
+    if is_foldable(key) or is_foldable(value):
         raise Decline("the keys or values are constants, for which the runtime packs its MatMul")
     rank, ranks = g.rank(weights), [g.rank(each) for each in (query, key, value)]
     if not 2 <= min(ranks) <= max(*ranks, rank) <= 4:

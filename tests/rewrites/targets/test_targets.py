@@ -140,3 +140,13 @@ def test_a_known_wrong_result_is_steered_around_or_else_a_warning():
     (y,) = run_stock(opwright.rewrite(model), {"m": np.array([True]), "x": np.ones(1, "f")})
     assert_same([np.signbit(y)], [np.array([True])])
     assert opwright.rewrite(model, skip=["where-keeping-negative-zero"]).report.warnings
+
+
+def test_a_partial_rewrite_leaves_a_node_whose_lowering_would_not_run_either(tmp_path):
+    target = npu(tmp_path, without=("Range", "Loop", "Relu"))
+    model = parse("""g (float n) => (float[m] y) <float zero = {0}, float one = {1}>
+        { steps = Range(zero, n, one)  y = Relu(steps) }""")
+    result = opwright.rewrite(model, target, allow_partial=True, verify=False)
+    assert op_types(result) == ["Range", "Max"]
+    assert [line.split()[1] for line in result.report.illegal] == ["Range"]
+    assert_same(run_stock(result, {"n": np.array(3, np.float32)}), [np.float32([0, 1, 2])])
