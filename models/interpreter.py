@@ -15,10 +15,10 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from opwright.models import runners
-from opwright.models.dtypes import Array, Data
+from opwright.models.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, Data
 from opwright.models.errors import RunError
 from opwright.models.extensions import EXTENSIONS_DOMAIN, register_extensions
-from opwright.models.graphs import describe, element_type, to_array
+from opwright.models.graphs import describe, element_type, subgraphs, to_array
 
 # Takes a node and its inputs, with None for absent ones, and returns its outputs.
 NodeReference: TypeAlias = Callable[[ir.Node, Sequence[Any]], Sequence[Any]]
@@ -84,6 +84,11 @@ class Interpreter:
         if (node.domain, node.op_type) == ("", "SplitToSequence"):
             return [_split_to_sequence(node, *inputs)]
         opsets = {node.domain: 1, **self._model.opset_imports}
+        return _in_float32(node, inputs, opsets, self._run_standard)
+
+    def _run_standard(
+        self, node: ir.Node, inputs: list[Any], opsets: Mapping[str, int]
+    ) -> list[Any]:
         try:
             return self._engines[0](node, inputs, opsets)
         except Exception as first_error:
@@ -91,6 +96,27 @@ class Interpreter:
                 return self._engines[1](node, inputs, opsets)
             except Exception:
                 raise first_error from None
+
+
+def _in_float32(
+    node: ir.Node, inputs: list[Any], opsets: Mapping[str, int], run: Callable[..., list[Any]]
+) -> list[Any]:
+    """Round a 16-bit node's results once, as runtimes do. NumPy would round each term of a sum."""
+    half = getattr(inputs[0], "dtype", None) if inputs else None
+    if half is None or half not in (FLOAT16, BFLOAT16) or subgraphs(node):
+        return run(node, inputs, opsets)
+    known = onnx.defs.has(node.op_type, opsets[node.domain], node.domain)
+    schema = onnx.defs.get_schema(node.op_type, opsets[node.domain], node.domain) if known else None
+    if schema is None or schema.outputs[0].type_str != (variable := schema.inputs[0].type_str):
+        return run(node, inputs, opsets)
+    wide = [
+        each.astype(FLOAT32) if each is not None and each.dtype == half else each for each in inputs
+    ]
+    formals = itertools.chain(schema.outputs, itertools.repeat(schema.outputs[-1]))
+    return [
+        result.astype(half) if result is not None and formal.type_str == variable else result
+        for result, formal in zip(run(node, wide, opsets), formals, strict=False)
+    ]
 
 
 def call_attributes(call: ir.Node, function: ir.Function) -> dict[str, ir.Attr]:

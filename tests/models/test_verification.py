@@ -111,3 +111,8 @@ def test_a_model_that_is_not_near_itself_is_compared_value_by_value():
     result = opwright.rewrite(chaotic(0.3), fuse=True, shapes={"n": 300})
     assert "value by value" in result.report.verification.detail
     assert opwright.verify(chaotic(0.31), result.model).status == "mismatch"
+
+
+def test_the_reference_sums_bfloat16_as_runtimes_do():
+    model = parse("g (bfloat16[2, 4000] x) => (bfloat16[] y) { a = Abs(x)  y = ReduceMean(a) }")
+    assert opwright.rewrite(model).report.verification.detail.endswith("against the ONNX reference")

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from opwright.ops.graph.builder import Value
-from opwright.rewrites.lower.standard.elementwise import gelu
+from opwright.rewrites.lower.standard.erf import gelu
 from opwright.rewrites.lower.standard.reading import (
     add_if_present,
     optional_inputs,

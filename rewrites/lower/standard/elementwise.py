@@ -7,29 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from opwright.models import dtypes
-from opwright.ops.graph.builder import Builder, Decline, Operand, Value
-from opwright.ops.linear.activations import gelu_from_primitives
+from opwright.ops.graph.builder import Builder, Operand, Value
 from opwright.rewrites.lower.standard.reading import widened
 from opwright.rewrites.matching import operands
 from opwright.rewrites.rule import Replacement, Site, Stage, rule
-
-
-def gelu(g: Builder, x: Value, approximate: str) -> Value:
-    """With one standard node where the model's opset has it."""
-    return g.Gelu(x, approximate=approximate) if g.opset >= 20 else _gelu(g, x, approximate)
-
-
-def _gelu(g: Builder, given: Value, approximate: str) -> Value:
-    if approximate not in ("none", "tanh"):
-        raise Decline(f"its approximation is {approximate!r}")
-    return g.cast(gelu_from_primitives(g, widened(g, given), approximate), g.dtype(given))
-
-
-@rule(Stage.LOWER, "Gelu")
-def gelu_as_primitives(g: Site, node: ir.Node) -> Replacement:
-    """Write Gelu with Erf or Tanh."""
-    return _gelu(g, operands(node, 1)[0], node.attributes.get_string("approximate", "none"))
-
 
 # The next two use a series near zero. The shorter way, which corrects for the rounding of 1 + x,
 # is undone by runtimes that simplify (1 + x) - 1 to x.

@@ -70,7 +70,7 @@ def test_the_extreme_of_nothing_is_that_of_the_narrow_type(tmp_path, op, expecte
 @pytest.mark.parametrize(
     ("graph", "entries"),
     [
-        ("g (double[4] x) => (double[4] y) {y = Erf(x)}", {"Erf": '["float32"]'}),
+        ("g (double[4] x) => (double[4] y) {y = Exp(x)}", {"Exp": '["float32"]'}),
         ("g (int64[4] x) => (int64[4] y) {y = Add(x, x)}", {"Add": '["int32", "float32"]'}),
     ],
 )
@@ -121,3 +121,15 @@ def test_distilgpt2_in_bfloat16_runs_on_onnxruntime(tmp_path):
         expected = from_torch(module(ids))
     assert_same([actual], [expected], 4e-2)
     assert actual[0, -1].astype(np.float32).argmax() == expected[0, -1].astype(np.float32).argmax()
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("double", np.float64), ("float", np.float32)])
+def test_erf_without_a_kernel(tmp_path, name, dtype):
+    model = parse(f"g ({name}[n] x) => ({name}[n] y) {{y = Erf(x)}}", opset=13)
+    result = opwright.rewrite(model, npu(tmp_path, without=["Erf"]))
+    x = np.r_[np.linspace(-7, 7, 5001), 1e-30, 1e30, -np.inf, np.nan].astype(dtype)
+    (y,) = run_stock(result, {"x": x})
+    assert (y.dtype, y.shape) == (x.dtype, x.shape)
+    np.testing.assert_allclose(
+        y, to_torch(x).erf().numpy(), rtol=1e-13 if name == "double" else 2e-6
+    )

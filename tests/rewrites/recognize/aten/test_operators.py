@@ -162,8 +162,6 @@ def case(function, dtype, opset, quick):
         case(function, dtype, opset, (dtype, opset) in [(torch.float32, 9), (torch.int32, 17)])
         for function in (*GENERAL, activations, attention)
         for dtype in FLOATS + INTEGERS * (function in GENERAL)
-        # onnxruntime has no Erf for float64.
-        if dtype != torch.float64 or function not in (pointwise, activations)
         for opset in ((9, 11, 13, 17, 20) if dtype == torch.float32 else (12, 17))
     ],
 )
