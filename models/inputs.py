@@ -37,7 +37,7 @@ def conform(feeds: Mapping[str, Data], graph: ir.Graph) -> dict[str, Data]:
         raise InputError(f"no value was given for the input {missing[0]!r}")
     return {
         name: data
-        if isinstance(inputs[name].type, ir.SequenceType)
+        if isinstance(inputs[name].type, ir.SequenceType) or isinstance(data, dict)
         else _conform_tensor(np.asarray(data), inputs[name])
         for name, data in feeds.items()
     }
@@ -101,7 +101,7 @@ class Trial:
     ) -> Data:
         dtype, shape = element_type(value), self.shapes[value.name or ""]
         if dtype is None:
-            raise InputError(f"the input {value.name!r} has no element type")
+            raise InputError(f"the input {value.name!r} is not a tensor of a known type")
         if math.prod(shape) > LARGEST_GENERATED_INPUT:
             raise InputError(f"the input {value.name!r} is too large to generate: {list(shape)}")
         if isinstance(value.type, ir.SequenceType):

@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 import onnx_ir.passes.common
 
-from opwright.models import data_files, limits, repairs
+from opwright.models import data_files, limits, map_types, repairs
 from opwright.models.errors import InputError, root_cause
 from opwright.models.graphs import all_graphs, all_nodes, describe, stored_tensors
 
@@ -84,17 +84,21 @@ def _what_else(path: Path) -> str:
 def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
     if not proto.HasField("graph"):
         raise InputError(f"{label} holds no graph: it is empty or not an ONNX model")
+    no_sparse_tensors = InputError(
+        f"{label} has sparse tensors, which are not supported; make them dense"
+    )
     if proto.graph.sparse_initializer:
-        raise InputError(
-            f"{label} has sparse initializers, which are not supported; make them dense"
-        )
+        raise no_sparse_tensors
     with contextlib.suppress(ir.serde.SerdeError):
         return ir.serde.deserialize_model(proto)
     proto = copy.deepcopy(proto)  # it may be the caller's
+    map_types.put_away(proto.graph)
     repairs.forget_untyped_sequences(proto.graph)
     try:
         return ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
+        if "Sparse tensors" in str(root_cause(error)):
+            raise no_sparse_tensors from error
         raise InputError(f"{label} is malformed: {root_cause(error)}; {_EXPORT_AGAIN}") from error
 
 

@@ -1,7 +1,5 @@
 """Running a model on onnxruntime, whatever the dtypes of its inputs and outputs."""
 
-import ctypes
-import functools
 import re
 import tempfile
 import threading
@@ -9,19 +7,16 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from opwright.models import saving
-from opwright.models.dtypes import Array, Data
+from opwright.models import ort_values, saving
+from opwright.models.dtypes import Data
 from opwright.models.errors import RunError
 
 _FATAL_ONLY = 4
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
-# Types that onnxruntime does not convert from or to NumPy.
-_EXOTIC_TYPE = re.compile(r"tensor\((bfloat16|float8\w+)\)")
 
 
 class Runner(Protocol):
@@ -46,15 +41,10 @@ class OnnxRuntimeRunner:
     ) -> None:
         self.session = _open(model, options or quiet_options())
         self._timeout_seconds = timeout_seconds
-        edges = (*self.session.get_inputs(), *self.session.get_outputs())
-        self._has_exotic_types = any(_EXOTIC_TYPE.fullmatch(edge.type) for edge in edges)
 
     def bound_to(self, feeds: Mapping[str, Data]) -> Callable[[], object]:
         """One run on these inputs with nothing around it, for timing."""
-        if not self._has_exotic_types:
-            return functools.partial(self.session.run, None, dict(feeds))
-        values = {name: _to_ort_value(np.asarray(data)) for name, data in feeds.items()}
-        return functools.partial(self.session.run_with_ort_values, None, values)
+        return ort_values.bind(self.session, feeds)
 
     def __call__(self, feeds: Mapping[str, Data], /) -> list[Data]:
         options = onnxruntime.RunOptions()
@@ -64,11 +54,7 @@ class OnnxRuntimeRunner:
         if self._timeout_seconds:
             timer.start()
         try:
-            if not self._has_exotic_types:
-                return list(self.session.run(None, dict(feeds), options))
-            values = {name: _to_ort_value(np.asarray(data)) for name, data in feeds.items()}
-            results = self.session.run_with_ort_values(None, values, options)
-            return [_from_ort_value(result) for result in results]
+            return ort_values.run(self.session, feeds, options)
         except Exception as error:  # onnxruntime's errors share no base class
             raise RunError(_cause(error)) from error
         finally:
@@ -98,18 +84,3 @@ def _cause(error: Exception) -> str:
     """onnxruntime's message without its status code and its place in the C++ source."""
     message = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
     return re.sub(r"/onnxruntime_src/\S+ .*?\)( const)? (?=[A-Z\w])", "", message).strip()
-
-
-def _to_ort_value(array: Array) -> Any:
-    code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-    contiguous = np.require(array, requirements="C")
-    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(contiguous, code)
-
-
-def _from_ort_value(value: Any) -> Array:
-    result = np.empty(value.shape(), onnx.helper.tensor_dtype_to_np_dtype(value.element_type()))
-    if result.dtype.hasobject:
-        return np.asarray(value.numpy())
-    if result.size:
-        ctypes.memmove(result.ctypes.data, value.data_ptr(), result.nbytes)
-    return result

@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from opwright.models import data_files, files, loading
+from opwright.models import data_files, files, loading, map_types
 from opwright.models.data_files import Replacements, external_tensors, relocated
 from opwright.models.errors import InputError, root_cause
 from opwright.models.graphs import all_nodes, stored_tensors
@@ -79,11 +79,13 @@ def to_proto(model: ir.Model, moved: Replacements | None = None) -> onnx.ModelPr
 def _serialize(model: ir.Model, replacements: Replacements) -> onnx.ModelProto:
     originals = data_files.swap_tensors(model, replacements)
     try:
-        return ir.serde.serialize_model(model)
+        proto = ir.serde.serialize_model(model)
     except ir.serde.SerdeError as error:
         raise InputError(f"the model cannot be stored as ONNX: {root_cause(error)}") from error
     finally:
         data_files.swap_tensors(model, originals)
+    map_types.put_back(proto.graph)
+    return proto
 
 
 def to_proto_and_folder(model: ir.Model) -> tuple[onnx.ModelProto, Path | None]:

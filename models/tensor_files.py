@@ -95,7 +95,13 @@ def write_outputs(outputs: Mapping[str, Data], path: Path) -> list[Path]:
         if suffix == ".npz":
             _write_archive(flattened(outputs), path)
             return [path]
-        items = outputs if suffix == ".pb" else flattened(outputs)
+        leaves = (
+            each
+            for data in outputs.values()
+            for each in (data if isinstance(data, list) else [data])
+        )
+        is_whole = suffix == ".pb" and all(isinstance(each, np.ndarray) for each in leaves)
+        items = outputs if is_whole else flattened(outputs)
         paths = [path.with_stem(f"{path.stem}_{index}") for index in range(len(items))]
         paths = [path] if len(items) == 1 else paths
         for (name, data), destination in zip(items.items(), paths, strict=True):
@@ -120,11 +126,16 @@ def _write_archive(arrays: Mapping[str, Array], path: Path) -> None:
 
 
 def flattened(outputs: Mapping[str, Data]) -> dict[str, Array]:
+    """A sequence gives its items, a map its keys and its values, and an absent output nothing."""
     arrays: dict[str, Array] = {}
     for name, data in outputs.items():
         if isinstance(data, list):
-            arrays |= {f"{name}[{index}]": item for index, item in enumerate(data)}
-        else:
+            arrays |= flattened({f"{name}[{index}]": item for index, item in enumerate(data)})
+        elif isinstance(data, dict):
+            arrays[f"{name}.keys"], arrays[f"{name}.values"] = map(
+                np.array, ([*data], [*data.values()])
+            )
+        elif data is not None:
             arrays[name] = data
     return arrays
 

@@ -108,3 +108,30 @@ def test_help_imports_nothing_heavy():
     script = """import sys; from opwright.tools import cli; cli.application()
 print({"numpy", "onnx", "onnxruntime", "numba"} & set(sys.modules))"""
     assert python(script).stdout == "set()\n"
+
+
+def test_a_classifier_whose_output_is_a_sequence_of_maps(tmp_path):
+    model = parse(
+        """g (float[n, 2] x) => (seq(map(int64, float)) chances) {
+        p = Softmax(x)  chances = ai.onnx.ml.ZipMap<classlabels_int64s = [4, 9]>(p) }""",
+        domains=["ai.onnx.ml"],
+    )
+    onnx.save(model, tmp_path / "in.onnx")
+    np.save(tmp_path / "x.npy", np.zeros((1, 2), np.float32))
+    done = cli("rewrite", "in.onnx", "-o", "out.onnx", "--opset", "11", cwd=tmp_path)
+    assert "Verified" in done.stdout
+    assert onnx.load(tmp_path / "out.onnx").graph.output == model.graph.output
+    assert cli("run", "out.onnx", "-i", "x.npy", "-o", "y.npz", cwd=tmp_path).returncode == 0
+    saved = {name: array.tolist() for name, array in np.load(tmp_path / "y.npz").items()}
+    assert saved == {"chances[0].keys": [4, 9], "chances[0].values": [0.5, 0.5]}
+
+
+def test_an_absent_output_and_one_of_four_bits(tmp_path):
+    for text, expected in (
+        ("(float[3] x) => (optional(float[3]) y) { y = Optional<type = float[3]>() }", {}),
+        ("(float[3] x) => (int4[3] y) { y = Cast<to = 22>(x) }", {"y": [1, -2, 7]}),
+    ):
+        onnx.save(parse(f"g {text}", opset=21), tmp_path / "in.onnx")
+        np.save(tmp_path / "x.npy", np.float32([1, -2, 7]))
+        assert cli("run", "in.onnx", "-i", "x.npy", "-o", "y.npz", cwd=tmp_path).returncode == 0
+        assert {name: y.tolist() for name, y in np.load(tmp_path / "y.npz").items()} == expected

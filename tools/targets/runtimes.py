@@ -1,6 +1,5 @@
 """Each runtime behind one call, for tensors of every type. Errors are the runtime's own."""
 
-import ctypes
 import functools
 import importlib.metadata
 import sys
@@ -10,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import helper, numpy_helper
+from onnx import helper
 
+from opwright.models import ort_values
 from opwright.models.dtypes import Array
 from opwright.models.runners import quiet_options
 
@@ -37,42 +37,11 @@ def _is_exotic(dtype: np.dtype[Any]) -> bool:
     return dtype.type.__module__ == "ml_dtypes"
 
 
-def _packed(array: Array) -> bytes:
-    return bytes(numpy_helper.from_array(array).raw_data)
-
-
-def _unpacked(data: bytes, code: int, shape: Sequence[int]) -> Array:
-    return numpy_helper.to_array(onnx.TensorProto(data_type=code, dims=shape, raw_data=data))
-
-
-def _to_ort_value(array: Array) -> Any:
-    code, data = helper.np_dtype_to_tensor_dtype(array.dtype), _packed(array)
-    value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(array.shape, code)
-    if data:
-        ctypes.memmove(value.data_ptr(), data, len(data))
-    return value
-
-
-def _from_ort_value(value: Any) -> Array:
-    size = value.tensor_size_in_bytes()
-    data = ctypes.string_at(value.data_ptr(), size) if size else b""
-    return _unpacked(data, value.element_type(), value.shape())
-
-
 def _onnxruntime_run(model: onnx.ModelProto, session: Any) -> Run:
-    codes = {each.type.tensor_type.elem_type for each in (*model.graph.input, *model.graph.output)}
-    is_exotic = any(_is_exotic(helper.tensor_dtype_to_np_dtype(code)) for code in codes - {0})
     options = onnxruntime.RunOptions()
     options.log_severity_level = session.get_session_options().log_severity_level
-
-    def run(inputs: Sequence[Any]) -> list[Any]:
-        feeds = dict(zip(input_names(model), inputs, strict=True))
-        if not is_exotic:
-            return list(session.run(None, feeds, options))
-        values = {name: _to_ort_value(array) for name, array in feeds.items()}
-        return list(map(_from_ort_value, session.run_with_ort_values(None, values, options)))
-
-    return run
+    names = input_names(model)
+    return lambda inputs: ort_values.run(session, dict(zip(names, inputs, strict=True)), options)
 
 
 def _load_on_cpu(model: onnx.ModelProto) -> Run:
@@ -121,14 +90,16 @@ def _load_on_openvino(model: onnx.ModelProto) -> Run:
         if not _is_exotic(array.dtype):
             return openvino.Tensor(array.astype(str) if array.dtype == object else array.copy())
         tensor = openvino.Tensor(port.get_element_type(), array.shape)
-        tensor.data.reshape(-1).view(np.uint8)[:] = np.frombuffer(_packed(array), np.uint8)
+        tensor.data.reshape(-1).view(np.uint8)[:] = np.frombuffer(
+            ort_values.packed(array), np.uint8
+        )
         return tensor
 
     def from_tensor(tensor: Any, code: int) -> Array:
         if code == onnx.TensorProto.STRING:
             return np.array(tensor.str_data, object)
         if _is_exotic(helper.tensor_dtype_to_np_dtype(code)):
-            return _unpacked(tensor.data.tobytes(), code, list(tensor.shape))
+            return ort_values.unpacked(tensor.data.tobytes(), code, list(tensor.shape))
         return np.array(tensor.data)
 
     def run(inputs: Sequence[Any]) -> list[Any]:
