@@ -63,6 +63,8 @@ def sequences(
     ]
     for masking in maskings:
         check_masking((1,) * 4 if masking is None else masking.shape, spans.ravel(), heads)
+    if not len(spans):
+        yield [query, key, value, None, None]
     offset = 0
     for batch, (start, stop) in enumerate(spans):
         rows = slice(offset, offset + stop - start)
@@ -89,7 +91,7 @@ def _cropped(array: Array, window: list[tuple[int, int]]) -> Array:
 def places_of(g: Builder, inside: Value) -> Value:
     """For each [batch, token], where it lies among the packed rows, counted from 1."""
     counts = g.CumSum(g.Reshape(g.cast(inside, dtypes.INT64), [-1]), np.array(0))
-    return g.Reshape(counts, g.Shape(inside))
+    return g.reshape(counts, g.Shape(inside))
 
 
 def unpack(g: Builder, rows: Value, places: Value, is_kept: Value) -> Value:

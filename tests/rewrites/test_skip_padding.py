@@ -170,3 +170,11 @@ def test_ignored_padding_comes_out_as_zeros(tmp_path):
         assert_same(run_with_kernels(result, feeds), [expected * MASKS[kind][..., None]], 1e-5)
     assert opwright.verify(path, result.model, ignore_padding=True)
     assert opwright.verify(path, result.model).status == "mismatch"
+
+
+def test_an_empty_batch(tmp_path):
+    _, path = exported("first token", tmp_path)
+    result = opwright.rewrite(path, fuse=True, verify=False)
+    feeds = {"x": np.zeros((0, 5, WIDTH), np.float32), "mask": np.zeros((0, 5), bool)}
+    for run in (run_with_kernels, run_stock):
+        assert_same(run(result, feeds), [np.zeros((0, WIDTH), np.float32)])
