@@ -35,6 +35,16 @@ def relocated(tensor: ir.ExternalTensor, path: Path, folder: Path) -> ir.Externa
     )
 
 
+def reshaped(tensor: ir.TensorProtocol, shape: tuple[int, ...], name: str) -> ir.TensorProtocol:
+    """The same bytes, which stay on disk if that is where they are."""
+    if not isinstance(tensor, ir.ExternalTensor):
+        return ir.Tensor(tensor.numpy().reshape(shape), name=name)
+    place = tensor.location, tensor.offset, tensor.length
+    return ir.ExternalTensor(
+        *place, tensor.dtype, shape=ir.Shape(shape), name=name, base_dir=tensor.base_dir
+    )
+
+
 def swap_tensors(model: ir.Model, replacements: Replacements) -> Replacements:
     """Returns the replacements that undo these."""
     if not replacements:

@@ -54,11 +54,13 @@ def read(path: Path) -> ir.Model:
             raise ValueError("too large for protobuf")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The onnxtxt format is experimental")
-            proto = onnx.load(path, load_external_data=False)
+            form = format_of(path)
+            contents = path.read_bytes() if form == "protobuf" else path.read_text("utf-8-sig")
+            proto = onnx.load_model_from_string(contents, form)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; name an ONNX file") from error
     except Exception as error:  # each of ONNX's formats has its own parse error
-        raise InputError(f"{path} is {_what_else(path)}") from error
+        raise InputError(f"{path} is {_what_else(path, error)}") from error
     if not proto.HasField("graph"):
         raise InputError(f"{path} is {_what_else(path)}")
     model = _deserialize(proto, str(path))
@@ -68,7 +70,13 @@ def read(path: Path) -> ir.Model:
     return model
 
 
-def _what_else(path: Path) -> str:
+def format_of(path: Path) -> str:
+    """ONNX's name for the format that the file's extension stands for."""
+    registry = onnx.serialization.registry
+    return registry.get_format_from_file_extension(path.suffix.lower()) or "protobuf"
+
+
+def _what_else(path: Path, error: Exception | None = None) -> str:
     with path.open("rb") as file:
         start = file.read(64)
     if not start:
@@ -76,8 +84,13 @@ def _what_else(path: Path) -> str:
     if start[4:8] == b"ORTM":
         return "in onnxruntime's .ort format; use the .onnx file that it was made from"
     known = (kind for magic, kind in _IMPOSTORS.items() if start.lstrip().startswith(magic))
-    return next(
-        known, "not an ONNX model, is cut short or is nested too deep; export or download it again"
+    form, kind = format_of(path), next(known, None)
+    if form == "onnxtxt" and b"ir_version" in start:  # which opens with "<", like a web page
+        kind = None
+    if kind is None and error and form != "protobuf":
+        return f"not valid {form}, or is nested too deep; mend it: {error!s:.300}"
+    return (
+        kind or "not an ONNX model, is cut short or is nested too deep; export or download it again"
     )
 
 

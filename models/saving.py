@@ -125,15 +125,15 @@ def _is_named_after(file: Path, path: Path) -> bool:
 
 
 def _write_model(proto: onnx.ModelProto, scratch: Path) -> None:
-    if onnx.serialization.registry.get_format_from_file_extension(scratch.suffix) != "onnxtxt":
-        onnx.save(proto, scratch)
+    if (form := loading.format_of(scratch)) != "onnxtxt":
+        onnx.save(proto, scratch, form)
         return
     model = ir.serde.deserialize_model(proto)
     for node in all_nodes(model):
         for attribute in node.attributes.values():
             if isinstance(attribute.value, ir.serde.TensorProtoTensor):
                 attribute.value.name = None  # ONNX prints a quoted one, but cannot parse it
-    onnx.save(proto, scratch)
+    onnx.save(proto, scratch, form)
     with contextlib.suppress(InputError):
         if _weights_in(loading.read(scratch)) == _weights_in(model):
             return

@@ -1,12 +1,12 @@
 """A product with constant weights, and the additions and rearrangements that follow it, as Linear.
 
-Once attention is fused, these are most of a transformer's time. The weights stay in the file as
-they are: standard nodes put them in panels, and onnxruntime folds those when it loads the model.
+Once attention is fused, these are most of a transformer's time. The weights keep their bytes: a
+Transpose puts them in panels, and onnxruntime folds that when it loads the model.
 """
 
 import onnx_ir as ir
 
-from opwright.models import dtypes
+from opwright.models import data_files, dtypes
 from opwright.models.graphs import attribute_values, element_type
 from opwright.ops.graph.builder import Value
 from opwright.ops.linear.definition import LINEAR, PANEL_WIDTH
@@ -40,12 +40,24 @@ def fuse_linear(g: Site, node: ir.Node) -> Replacement:
         return None
     if is_foldable(x) or not g.shape(x):
         return None
+    count = columns // PANEL_WIDTH
     if is_transposed:
-        panels = g.Transpose(g.Reshape(weights, [-1, PANEL_WIDTH, depth]), perm=[0, 2, 1])
+        panels = g.Transpose(_viewed(g, node, weights, (count, PANEL_WIDTH, depth)), perm=[0, 2, 1])
     else:
-        panels = g.Transpose(g.Reshape(weights, [depth, -1, PANEL_WIDTH]), perm=[1, 0, 2])
+        panels = g.Transpose(_viewed(g, node, weights, (depth, count, PANEL_WIDTH)), perm=[1, 0, 2])
     result: Value = g.call(LINEAR, x, panels, bias)
     return result
+
+
+def _viewed(g: Site, reader: ir.Node, weights: Value, shape: tuple[int, ...]) -> Value:
+    """The same bytes in another shape. A Reshape would cost onnxruntime a copy while it loads."""
+    is_own = weights is reader.inputs[1] and is_private(weights) and weights.is_initializer()
+    if not is_own or weights.const_value is None or weights.is_graph_input():
+        return g.Reshape(weights, shape)
+    name = g.facts.fresh_name(f"{weights.name}#by_panel")
+    view = ir.val(name, const_value=data_files.reshaped(weights.const_value, shape, name))
+    g.facts.model.graph.register_initializer(view)
+    return view
 
 
 def _swaps_axes(transpose: ir.Node) -> bool:

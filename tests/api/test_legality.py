@@ -10,7 +10,7 @@ from tests.support import CASES, cli, parse
 STALE_CAST = CASES / "invalid/fp16_stale_cast/model.onnx"
 MIXED = parse(
     """g (bfloat16[2] a, double[2] b) => (bfloat16[2] y, double[2] z, double[2] w) {
-        [first] p = Exp(a) [second] y = Exp(p) [gelu] z = Gelu(b) [odd] w = vendor.Odd(b)
+        [first] p = Exp(a) [second] y = Exp(p) [wide] z = Atanh(b) [odd] w = vendor.Odd(b)
     }""",
     opset=20,
     domains=["vendor"],
@@ -22,7 +22,7 @@ def test_every_node_is_listed_with_whether_rewrite_mends_it():
     assert not result
     assert [(each.op, each.dtype, each.nodes, each.mended) for each in result.findings] == [
         ("Exp", "bfloat16", ["first", "second"], True),
-        ("Gelu", "float64", ["gelu"], False),
+        ("Atanh", "float64", ["wide"], False),
         ("vendor::Odd", "float64", ["odd"], False),
     ]
     assert "--allow-narrowing" in result.findings[1].obstacle

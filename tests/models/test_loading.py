@@ -246,6 +246,16 @@ def test_formats_and_paths_in_other_scripts(capfd, recwarn, suffix):
     assert_same(run_stock(onnx.load(output), FEEDS), SELECTED)
 
 
+@pytest.mark.parametrize("suffix", [".onnxtxt", ".textproto", ".json"])
+def test_text_as_windows_saves_it(refused, tmp_path, suffix):
+    onnx.save(parse(SELECT), source := tmp_path / f"m{suffix}")
+    text, saved = source.read_text(), tmp_path / f"WINDOWS{suffix.upper()}"
+    saved.write_text(text, "utf-8-sig", newline="\r\n")
+    assert_same(run_stock(opwright.rewrite(saved), FEEDS), SELECTED)
+    source.write_text(text.replace("}", "]", 1))
+    refused("line" if suffix != ".textproto" else "not valid textproto", "run", source.name)
+
+
 def test_a_data_file_in_another_script(tmp_path):
     source = write_model(tmp_path / "模 型" / "вход.onnx")
     assert status_of("rewrite", source, "-o", "вы ход.onnx") == 0

@@ -49,6 +49,17 @@ def test_products_and_their_addends(body, addends, adds_left):
             assert_same(run(proto, feeds)[:1], [expected.astype(np.float32)], 1e-5)
 
 
+def test_weights_in_a_data_file_stay_there_as_they_are(tmp_path):
+    model, path = model_of("y = MatMul(x, w)"), tmp_path / "model.onnx"
+    feeds = feeds_of(3)
+    expected = run_stock(model, feeds)
+    onnx.save(model, path, save_as_external_data=True, location="weights")
+    opwright.rewrite(path, fuse=True).save(path)
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["model.onnx", "weights"]
+    assert "Reshape" not in op_types(path)
+    assert_same(opwright.InferenceSession(path).run(None, feeds), expected, 1e-5)
+
+
 def test_other_products_and_other_models_are_left_alone():
     scaled = model_of("y = Gemm<alpha = 2.0>(x, w, b)")
     without_attention = model_of("y = MatMul(x, w)", "attended = Neg(t)")
