@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,8 @@ from opwright.tools.benchmarks.timing import duration
 
 _WIDTH = 4096  # 67 MB a layer
 _PATIENCE_SECONDS = 120
+# A virtual machine's first use of a page of memory can cost more than copying it.
+_ROUNDS = 3
 # Each reads IN and writes OUT, and none checks its result.
 _COMMANDS = {
     OURS: ["rewrite", "IN", "-o", "OUT", "--fuse", "--no-verify"],
@@ -87,8 +89,11 @@ def measure(tool: str, model: Path) -> tuple[float, int] | str:
     return seconds, int(done.stdout) * 1024
 
 
-def _cell(result: tuple[float, int] | str) -> str:
-    return result if isinstance(result, str) else f"{duration(result[0])}, {result[1] / 1e6:.0f} MB"
+def _best(results: Sequence[tuple[float, int] | str]) -> str:
+    if not (finished := [each for each in results if not isinstance(each, str)]):
+        return str(results[0])
+    seconds, peak = min(finished)
+    return f"{duration(seconds)}, {peak / 1e6:.0f} MB"
 
 
 def tables(node_counts: tuple[int, ...] = (10_000, 100_000), layers: int = 38) -> Iterator[Table]:
@@ -99,5 +104,6 @@ def tables(node_counts: tuple[int, ...] = (10_000, 100_000), layers: int = 38) -
     for label, case in cases.items():
         with tempfile.TemporaryDirectory() as folder:
             model = write_layers(Path(folder, "model.onnx"), *case)
-            table.rows.append([label, *(_cell(measure(tool, model)) for tool in tools)])
+            rounds = [[measure(tool, model) for tool in tools] for _ in range(_ROUNDS)]
+            table.rows.append([label, *map(_best, zip(*rounds, strict=True))])
     yield table
