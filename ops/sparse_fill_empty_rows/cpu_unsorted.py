@@ -28,6 +28,8 @@ from opwright.ops.sparse_fill_empty_rows.definition import check_row
 jit(check_row)
 
 _MOST_GATHERED_BYTES = 8 << 20
+# Below this, another core spends longer fetching the entries than it saves.
+_SHARED_GATHER_BYTES = 1 << 20
 # How many entries ahead to ask for the lines that a random access will need.
 _LOOKAHEAD = 24
 
@@ -81,7 +83,7 @@ def _fill_by_gathering(ctx: Context, job: Job, table: Array) -> None:
     for entry in range(destinations.size):
         place = np.int64(_count(source, entry, table))
         destinations[at(entry)], origins[at(place)] = place, entry
-    tasks = task_count(out)
+    tasks = task_count(out) if out.indices.nbytes >= _SHARED_GATHER_BYTES else 1
     parallel_for(ctx, _gather, tasks, (tasks, source, out, origins))
     _add_defaults(job, out, table, empty_rows)
 
