@@ -19,6 +19,7 @@ from opwright.rewrites.editing import RULE_KEY
 
 # A model, and a function that runs it or a copy of it on the failing inputs and any further ones.
 Side: TypeAlias = tuple[ir.Model, Callable[[ir.Model, Mapping[str, Data]], Sequence[Data]]]
+_NOISE = 1e-5
 
 
 def agree_at_every_step(original: Side, result: Side) -> bool:
@@ -44,7 +45,19 @@ def agree_at_every_step(original: Side, result: Side) -> bool:
         actual = _observe((model, result[1]), list(shared), given)
     except RunError:
         return False
-    return not first_difference(list(actual.values()), list(expected.values()))
+    settled = [_without_noise(actual[name], expected[name]) for name in shared]
+    return not first_difference(settled, list(expected.values()))
+
+
+def _without_noise(actual: Data, expected: Data) -> Data:
+    """An activation that is mostly off has a tiny median, yet the rounding of its large sums."""
+    if not (isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)):
+        return actual
+    if actual.shape != expected.shape or {actual.dtype, expected.dtype} != {dtypes.FLOAT32}:
+        return actual
+    with np.errstate(all="ignore"):
+        scale = min(np.abs(expected).max(initial=0), 1)  # so that a mask's fill hides nothing
+        return np.where(np.abs(actual - expected) <= _NOISE * scale, expected, actual)
 
 
 def locate(original: Side, result: Side, tolerance: float | None) -> Divergence | None:

@@ -159,3 +159,15 @@ def test_a_flattened_batch_and_a_split_result(widths, linears):
     for run in (run_with_kernels, run_stock):
         pieces = run(result, {"x": x, "t": x[0, :3, :4].copy()})[:3]
         assert_same(pieces, np.split(whole, np.cumsum(widths)[:-1], 2), 1e-5)
+
+
+def test_an_activation_that_is_nearly_always_off_is_verified():
+    def model(shift):
+        number = f"shift = Constant<value = float {{{shift}}}>()"
+        steps = f"low = Sub(b, shift)  p = Gemm(x, w, low)  d = Div(p, root)  {ERF}"
+        return model_of(f"{NUMBERS}  {number}  {steps}  y = Identity(a)")
+
+    result = opwright.rewrite(model(5), fuse=True, shapes={"m": 200})
+    assert "Erf" not in op_types(result)
+    assert "value by value" in result.report.verification.detail
+    assert opwright.verify(model(5.001), result.model, shapes={"m": 200}).status == "mismatch"
