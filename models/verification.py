@@ -1,5 +1,6 @@
 """Deciding whether a rewritten model still gives the original's results."""
 
+import itertools
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -136,7 +137,7 @@ def compare_models(
                 actual = [with_padding_from(*pair, feeds) for pair in pairs]
             if not (difference := first_difference(actual, expected, names, tolerance)):
                 continue
-            opinions = original_runners.results(feeds)
+            opinions, same_opinions = itertools.tee(original_runners.results(feeds))
             if (
                 tolerance is None
                 and _may_be_rounding(actual, expected, opinions)
@@ -146,7 +147,7 @@ def compare_models(
                 continue
             agreeing = (
                 oracle
-                for oracle, opinion in original_runners.results(feeds)
+                for oracle, opinion in same_opinions
                 if not first_difference(actual, opinion, names, tolerance)
             )
             if (oracle := next(agreeing, None)) is None:
