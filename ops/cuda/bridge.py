@@ -13,12 +13,11 @@ from opwright.ops.cuda.context import Buffer, Context, host_inputs, run_kernel
 from opwright.ops.cuda.stream import Stream
 from opwright.ops.record import NUM_OUTPUTS, Binding, Op
 from opwright.ops.runtime.abi import Slot
-from opwright.ops.runtime.c_api import Api, callback
+from opwright.ops.runtime.c_api import Api
 from opwright.ops.runtime.nodes import Provider
+from opwright.ops.runtime.python_nodes import Compute, as_address
 from opwright.ops.runtime.registration import CUDA_PROVIDER
 from opwright.ops.shapes import require
-
-_callbacks: dict[tuple[Op, str], int] = {}
 
 
 class _SessionContext(Context):
@@ -72,9 +71,10 @@ class _SessionContext(Context):
             raise ValueError(f"the kernel did not allocate output {min(self._missing_outputs)}")
 
 
+@as_address
 def _address(
     api: Api, op: Op, binding: Binding, present: tuple[bool, ...], keywords: Mapping[str, Any]
-) -> int:
+) -> Compute:
     output_types = op.output_types(binding, keywords.get(NUM_OUTPUTS, len(op.outputs)))
     on_host = host_inputs(op)
 
@@ -92,11 +92,7 @@ def _address(
             return api.status(str(error) or repr(error))
         return 0
 
-    # Callbacks are never freed, so equal nodes share one.
-    key = (op, repr((binding, present, keywords)))
-    if key not in _callbacks:
-        _callbacks[key] = callback(compute, 2)
-    return _callbacks[key]
+    return compute
 
 
 CUDA = Provider(CUDA_PROVIDER, lambda op: op.cuda is not None, host_inputs, _address)

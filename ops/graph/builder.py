@@ -197,6 +197,11 @@ class Builder:
         """A value of one element, with rank 0."""
         return value if shape_of(value) == () else self.Reshape(value, np.zeros(0, np.int64))
 
+    def with_rank(self, value: Value, least: int) -> Value:
+        """With leading axes of size 1, if it has fewer than `least`."""
+        missing = list(range(least - self.rank(value)))
+        return self.Unsqueeze(value, missing) if missing else value
+
     def reshape(self, value: Value, shape: Operand) -> Value:
         """Reshape, with a size of 0 meaning 0 in the opsets that can say so."""
         known = constant_of(shape) if isinstance(shape, Value) else np.asarray(shape)

@@ -7,7 +7,15 @@ from numba import types
 
 from opwright.models.dtypes import Array
 from opwright.ops.kernel import simd
-from opwright.ops.kernel.native import BYTES, address_of, emit_c_call, intrinsic, jit, jit_inline
+from opwright.ops.kernel.native import (
+    BYTES,
+    CACHE_LINE,
+    address_of,
+    emit_c_call,
+    intrinsic,
+    jit,
+    jit_inline,
+)
 from opwright.ops.kernel.simd import VECTOR_BYTES
 from opwright.ops.runtime.machine_code import last_cache_bytes
 
@@ -18,7 +26,6 @@ STREAMING_BYTES = last_cache_bytes() * 3 // 4
 _SMALLEST_TASK_BYTES = 64 << 10
 _LARGEST_TASK_BYTES = 512 << 10
 _TASKS_WANTED = 16
-_CACHE_LINE = 64
 
 
 @jit
@@ -91,7 +98,7 @@ def _prefetch_line(typing: Any, address: Any, will_write: Any) -> Any:
 def prefetch(array: Array, start: int, count: int) -> None:
     """Start fetching these elements. It is only a hint, so they may lie outside the array."""
     first = address_of(array) + start * array.itemsize
-    for address in range(first, first + count * array.itemsize, _CACHE_LINE):
+    for address in range(first, first + count * array.itemsize, CACHE_LINE):
         _prefetch_line(address, False)
 
 

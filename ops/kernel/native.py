@@ -15,6 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 WORD = ir.IntType(64)
 BYTES = cgutils.voidptr_t
+CACHE_LINE = 64
 # Without Numba's runtime there are no reference counts to slow a loop or to leak when a kernel
 # fails, and the machine code needs only the C library.
 OPTIONS = {

@@ -12,6 +12,7 @@ from numba.extending import overload
 from opwright.models.dtypes import Array
 from opwright.ops.kernel.native import (
     BYTES,
+    CACHE_LINE,
     OPTIONS,
     WORD,
     array_at,
@@ -20,8 +21,6 @@ from opwright.ops.kernel.native import (
     intrinsic,
 )
 from opwright.ops.shapes import require
-
-_CACHE_LINE = 64
 
 
 class Context(NamedTuple):
@@ -58,9 +57,9 @@ def scratch(ctx: Context, count: int, dtype: Any) -> Array:
 def _scratch_in_kernel(ctx: Context, count: int, dtype: Any) -> Array:
     require(0 <= count < 2**56, "cannot allocate {} elements", count)
     size = count * array_at(0, 0, dtype).itemsize
-    block = _allocate(ctx, size + 2 * _CACHE_LINE)
+    block = _allocate(ctx, size + 2 * CACHE_LINE)
     require(block != 0, "out of memory: cannot allocate {} bytes", size)
-    return array_at((block + 8 + _CACHE_LINE - 1) & -_CACHE_LINE, count, dtype)
+    return array_at((block + 8 + CACHE_LINE - 1) & -CACHE_LINE, count, dtype)
 
 
 overload(scratch, jit_options=OPTIONS, strict=False)(lambda ctx, count, dtype: _scratch_in_kernel)

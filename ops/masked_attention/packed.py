@@ -132,8 +132,7 @@ class Unpacking:
         g = self._g
         if value is None:
             return None
-        if missing := 4 - g.rank(value):
-            value = g.Unsqueeze(value, list(range(missing)))
+        value = g.with_rank(value, 4)
         value = g.Slice(value, [0, 0], g.Concat(self._length, self._length, axis=0), [2, 3])
         if not self._first_query:
             return value

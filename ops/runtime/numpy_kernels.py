@@ -10,14 +10,14 @@ import numpy as np
 from opwright.models.dtypes import Array, DType
 from opwright.ops.record import NUM_OUTPUTS, Binding, Op
 from opwright.ops.runtime.abi import Slot
-from opwright.ops.runtime.c_api import Api, callback
+from opwright.ops.runtime.c_api import Api
+from opwright.ops.runtime.python_nodes import Compute, as_address
 
-_callbacks: dict[tuple[Op, str], int] = {}
 
-
+@as_address
 def address(
     api: Api, op: Op, binding: Binding, present: tuple[bool, ...], keywords: Mapping[str, Any]
-) -> int:
+) -> Compute:
     output_types = op.output_types(binding, keywords.get(NUM_OUTPUTS, len(op.outputs)))
 
     def compute(_state: int, context: int) -> int:
@@ -35,11 +35,7 @@ def address(
             return api.status(f"{type(error).__name__}: {error}")
         return 0
 
-    # Callbacks are never freed, so equal nodes share one.
-    key = (op, repr((binding, present, keywords)))
-    if key not in _callbacks:
-        _callbacks[key] = callback(compute, 2)
-    return _callbacks[key]
+    return compute
 
 
 def _input(api: Api, context: int, index: int, dtype: DType) -> Array:

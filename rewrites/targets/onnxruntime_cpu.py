@@ -16,6 +16,7 @@ from onnxruntime.capi import _pybind_state
 
 from opwright.models import runners
 from opwright.models.errors import RunError
+from opwright.models.extensions import EXTENSIONS_DOMAIN
 from opwright.models.graphs import element_type
 from opwright.ops import catalog
 from opwright.ops.graph import schemas
@@ -133,7 +134,7 @@ class OnnxRuntimeCpu:
     def objection_to_loading(self, node: ir.Node, facts: Facts) -> str | None:
         if op := catalog.find(node.domain, node.op_type):
             return self._objection_to_op(node, op)
-        if node.domain == extensions.DOMAIN:  # which `opwright.InferenceSession` runs
+        if node.domain == EXTENSIONS_DOMAIN:  # which `opwright.InferenceSession` runs
             return extensions.objection(node.op_type)
         if (node.domain, node.op_type) == ("", "Constant"):
             return None

@@ -1,1 +1,1 @@
-"""Rules that pay only in a transformer, and so run only once some attention has fused."""
+"""Rules that pay only in a transformer, and so wait for a fused attention or softmax."""

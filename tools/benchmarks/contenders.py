@@ -17,7 +17,7 @@ THREADS = 2
 Model = onnx.ModelProto | Path
 
 
-def _in_turn(calls: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
+def in_turn(calls: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
     return calls[0] if len(calls) == 1 else lambda: [call() for call in calls]
 
 
@@ -35,7 +35,7 @@ def on_onnxruntime(
     if with_kernels:
         session.register(options)
     runner = OnnxRuntimeRunner(model, options)
-    return _in_turn([runner.bound_to(each) for each in (feeds, *later)])
+    return in_turn([runner.bound_to(each) for each in (feeds, *later)])
 
 
 def on_opwright(model: Model, feeds: Mapping[str, Data]) -> Callable[[], Any]:
@@ -56,7 +56,7 @@ def on_openvino(
     settings = {"INFERENCE_NUM_THREADS": THREADS, "INFERENCE_PRECISION_HINT": "f32"}
     request = core.compile_model(graph, "CPU", settings).create_infer_request()
     infer = functools.partial(request.infer, share_inputs=True, share_outputs=True)
-    return _in_turn([functools.partial(infer, dict(each)) for each in (feeds, *later)])
+    return in_turn([functools.partial(infer, dict(each)) for each in (feeds, *later)])
 
 
 def on_torch(function: Callable[..., Any], *arrays: Any) -> Callable[[], Any]:

@@ -11,7 +11,8 @@ import onnxruntime
 
 from opwright import pipeline, session
 from opwright.models.dtypes import Array
-from opwright.ops.cuda.availability import obstacles
+from opwright.models.errors import RunError
+from opwright.ops.cuda.availability import require_cuda
 from opwright.ops.cuda.context import host_inputs
 from opwright.ops.graph.sample_models import sample_model
 from opwright.ops.masked_attention.definition import MASKED_ATTENTION
@@ -84,8 +85,10 @@ def tables() -> Iterator[Table]:
 
 
 def main() -> None:
-    if found := obstacles():
-        sys.exit(f"cannot run on CUDA: {'; '.join(found)}")
+    try:
+        require_cuda()
+    except RunError as error:
+        sys.exit(str(error))
     try:
         import torch
 

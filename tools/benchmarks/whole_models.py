@@ -14,7 +14,13 @@ import numpy as np
 from opwright import pipeline
 from opwright.models.dtypes import Array
 from opwright.tools.benchmarks import pretrained
-from opwright.tools.benchmarks.contenders import on_onnxruntime, on_openvino, on_opwright, on_torch
+from opwright.tools.benchmarks.contenders import (
+    in_turn,
+    on_onnxruntime,
+    on_openvino,
+    on_opwright,
+    on_torch,
+)
 from opwright.tools.benchmarks.results import OURS
 from opwright.tools.benchmarks.timing import Contender
 
@@ -32,6 +38,11 @@ class Entry:
     @property
     def is_published(self) -> bool:
         return self.name.endswith(".onnx")
+
+    @property
+    def source(self) -> str:
+        """The key in `pretrained.MODELS` of the same network."""
+        return "minilm" if self.is_published else self.name
 
     @functools.cached_property
     def original(self) -> Path:
@@ -56,12 +67,10 @@ class Entry:
 
     @functools.cached_property
     def module(self) -> Any:
-        return pretrained.MODELS["minilm" if self.is_published else self.name].module()
+        return pretrained.MODELS[self.source].module()
 
     def inputs(self, batch: int, length: int, padded: bool = True) -> dict[str, Array]:
-        feeds = pretrained.MODELS["minilm" if self.is_published else self.name].inputs(
-            batch, length
-        )
+        feeds = pretrained.MODELS[self.source].inputs(batch, length)
         if not padded:
             feeds |= pretrained.text_inputs(batch, length, padded=False)
         if self.is_published:
@@ -78,8 +87,7 @@ class Entry:
         ]
 
         def pytorch() -> Callable[[], object]:
-            calls = [on_torch(self.module, *each) for each in arguments]
-            return lambda: [call() for call in calls]
+            return in_turn([on_torch(self.module, *each) for each in arguments])
 
         entrants = (
             partial(on_opwright, self.fused(), feeds),

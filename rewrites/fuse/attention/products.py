@@ -70,10 +70,10 @@ def fuse_masked_attention(g: Site, node: ir.Node) -> Replacement:
         result = attend(g, *_arranged(g, lifted), logits)
         result = g.Reshape(result, g.Concat([-1], g.size(result, 2), g.size(result, 3), axis=0))
     elif rank == 4:
-        lifted = [_at_rank(g, each, 4) for each in (query, key, value)]
+        lifted = [g.with_rank(each, 4) for each in (query, key, value)]
         result = attend(g, *_arranged(g, lifted), logits)
     else:  # the op sees rank 3 as one head
-        lifted = [_at_rank(g, each, 3) for each in (query, key, value)]
+        lifted = [g.with_rank(each, 3) for each in (query, key, value)]
         mask, bias = (_with_head_axis(g, each) for each in (logits.mask, logits.bias))
         result = attend(g, *_arranged(g, lifted), logits.but(mask=mask, bias=bias), True)
         result = g.Squeeze(result, [0]) if rank == 2 else result
@@ -95,11 +95,6 @@ def _softmax_behind(g: Site, weights: Value) -> tuple[ir.Node | None, bool]:
     for value in path:
         require_private(value, "the weights")
     return softmax, is_folded
-
-
-def _at_rank(g: Site, tensor: Value, rank: int) -> Value:
-    missing = rank - g.rank(tensor)
-    return g.Unsqueeze(tensor, list(range(missing))) if missing else tensor
 
 
 def _with_head_axis(g: Site, tensor: Value | None) -> Value | None:

@@ -149,9 +149,9 @@ def expand_as(g: Site, x: Value, other: Value) -> Replacement:
 
 @aten("repeat", lambda x, repeats: np.tile(x, repeats.tolist()))
 def repeat(g: Site, x: Value, repeats: Value) -> Replacement:
-    extra = length_of(g, repeats) - g.rank(x)
-    require(extra >= 0, "there are fewer repeats than axes")
-    return g.Tile(g.Unsqueeze(x, list(range(extra))) if extra else x, g.vector(repeats))
+    rank = length_of(g, repeats)
+    require(rank >= g.rank(x), "there are fewer repeats than axes")
+    return g.Tile(g.with_rank(x, rank), g.vector(repeats))
 
 
 def _slice(x: Array, dim: int, start: Array | None, end: Array | None, step: Array | None) -> Array:

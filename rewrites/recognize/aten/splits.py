@@ -200,10 +200,7 @@ def _directed_stack(name: str, least_rank: int, usual_axis: int) -> Rule:
     def convert(g: Site, tensors: Value) -> Replacement:
         if not (pieces := named_pieces(tensors)):
             raise Decline("the number of pieces to join varies")
-        raised = [
-            g.Unsqueeze(each, extra) if (extra := list(range(least_rank - g.rank(each)))) else each
-            for each in _promoted(g, pieces)
-        ]
+        raised = [g.with_rank(each, least_rank) for each in _promoted(g, pieces)]
         return g.Concat(*raised, axis=min(usual_axis, g.rank(raised[0]) - 1))
 
     return aten(name, reference)(convert)

@@ -56,9 +56,7 @@ def attended(g: Builder, masking: Masking, vanishing: float) -> Value:
     conditions = [] if mask is None else [mask if invert else g.Not(mask)]
     if bias is not None:
         conditions.append(g.Not(g.Less(bias, float(np.nextafter(np.float32(vanishing), 0)))))
-    visible = _countable(g, functools.reduce(g.And, conditions))
-    if missing := 4 - g.rank(visible):
-        visible = g.Unsqueeze(visible, list(range(missing)))
+    visible = g.with_rank(_countable(g, functools.reduce(g.And, conditions)), 4)
     is_seen = g.ReduceMax(visible, [1, 2], keepdims=0)
     all_see = g.ReduceMin(g.ReduceMax(visible, [3], keepdims=0), [1, 2], keepdims=0)
     return g.Or(
