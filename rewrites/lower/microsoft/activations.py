@@ -3,33 +3,33 @@
 import onnx_ir as ir
 
 from opwright.ops.graph.builder import Value
+from opwright.rewrites.lower.microsoft.coverage import Attributes, lowering
 from opwright.rewrites.lower.standard.erf import gelu
 from opwright.rewrites.lower.standard.reading import (
     add_if_present,
     optional_inputs,
-    settings,
     widened,
 )
 from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.rule import Replacement, Site
 
 
-@rule(Stage.LOWER, "com.microsoft::Gelu", "com.microsoft::BiasGelu", "com.microsoft::FastGelu")
-def microsoft_gelu(g: Site, node: ir.Node) -> Replacement:
+@lowering("Gelu", "BiasGelu", "FastGelu")
+def microsoft_gelu(g: Site, node: ir.Node, given: Attributes) -> Replacement:
     """Write Gelu, BiasGelu and FastGelu in standard ONNX."""
     x = add_if_present(g, operands(node, 1)[0], *optional_inputs(node, 1, 2))
     return gelu(g, x, "tanh" if node.op_type == "FastGelu" else "none")
 
 
-@rule(Stage.LOWER, "com.microsoft::GemmFastGelu")
-def microsoft_gemm_fast_gelu(g: Site, node: ir.Node) -> Replacement:
+@lowering("GemmFastGelu")
+def microsoft_gemm_fast_gelu(g: Site, node: ir.Node, given: Attributes) -> Replacement:
     """Write GemmFastGelu in standard ONNX."""
     product = g.MatMul(*operands(node, 2))
     return gelu(g, add_if_present(g, product, *optional_inputs(node, 2, 3)), "tanh")
 
 
-@rule(Stage.LOWER, "com.microsoft::BiasSplitGelu")
-def microsoft_bias_split_gelu(g: Site, node: ir.Node) -> Replacement:
+@lowering("BiasSplitGelu")
+def microsoft_bias_split_gelu(g: Site, node: ir.Node, given: Attributes) -> Replacement:
     """Write BiasSplitGelu in standard ONNX."""
     x = g.Add(*operands(node, 2))
     width = g.size(x, 2)
@@ -37,24 +37,23 @@ def microsoft_bias_split_gelu(g: Site, node: ir.Node) -> Replacement:
     return g.Mul(g.Slice(x, [0], half, [2]), gelu(g, g.Slice(x, half, width, [2]), "none"))
 
 
-@rule(Stage.LOWER, "com.microsoft::QuickGelu")
-def microsoft_quick_gelu(g: Site, node: ir.Node) -> Replacement:
+@lowering("QuickGelu")
+def microsoft_quick_gelu(g: Site, node: ir.Node, given: Attributes) -> Replacement:
     """Write QuickGelu with Sigmoid."""
-    (given,) = operands(node, 1)
-    x, alpha = widened(g, given), settings(node, alpha=1.702)["alpha"]
-    return g.cast(g.Mul(x, g.Sigmoid(x if alpha == 1 else g.Mul(x, alpha))), g.dtype(given))
+    (narrow,) = operands(node, 1)
+    x, alpha = widened(g, narrow), given["alpha"]
+    return g.cast(g.Mul(x, g.Sigmoid(x if alpha == 1 else g.Mul(x, alpha))), g.dtype(narrow))
 
 
-@rule(Stage.LOWER, "com.microsoft::FusedMatMul", "com.microsoft::TransposeMatMul")
-def microsoft_fused_matmul(g: Site, node: ir.Node) -> Replacement:
+@lowering("FusedMatMul", "TransposeMatMul")
+def microsoft_fused_matmul(g: Site, node: ir.Node, given: Attributes) -> Replacement:
     """Write FusedMatMul with Transpose, MatMul and Mul."""
-    given = settings(node, alpha=1, transA=0, transB=0, transBatchA=0, transBatchB=0)
 
     def arranged(x: Value, side: str) -> Value:
-        if not (given[f"trans{side}"] or given[f"transBatch{side}"]) or g.rank(x) == 1:
+        if not (given[f"trans{side}"] or given.get(f"transBatch{side}")) or g.rank(x) == 1:
             return x
         order = list(range(g.rank(x)))
-        if given[f"transBatch{side}"]:
+        if given.get(f"transBatch{side}"):
             order = [*order[1:-1], 0, order[-1]]
         if given[f"trans{side}"]:
             order[-2:] = order[-1], order[-2]

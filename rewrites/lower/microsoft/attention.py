@@ -1,34 +1,28 @@
 """Attention and MultiHeadAttention, as onnxruntime's CPU kernels compute them."""
 
-from typing import Any
-
 import onnx_ir as ir
 
 from opwright.models import dtypes
 from opwright.ops.graph.builder import Decline, Value
+from opwright.rewrites.lower.microsoft.coverage import Attributes, lowering
 from opwright.rewrites.lower.standard import attention_core as core
 from opwright.rewrites.lower.standard.reading import (
     add_if_present,
     optional_inputs,
     outputs_for,
-    settings,
     widened,
 )
 from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
-
-_DEFAULTS = {"num_heads": 1, "scale": 0, "mask_filter_value": -10000.0, "unidirectional": 0}
+from opwright.rewrites.rule import Replacement, Site
 
 
-@rule(Stage.LOWER, "com.microsoft::Attention")
-def microsoft_attention(g: Site, node: ir.Node) -> Replacement:
+@lowering("Attention")
+def microsoft_attention(g: Site, node: ir.Node, given: Attributes) -> Replacement:
     """Write onnxruntime's Attention, with its projection, in standard ONNX."""
     x, weights = operands(node, 2)
     bias, mask, past, score_bias = optional_inputs(node, 2, 6)
-    unsupported = {"do_rotary": 0, "rotary_embedding_dim": 0, "past_present_share_buffer": 0}
-    given = settings(node, qkv_hidden_sizes=None, **_DEFAULTS, **unsupported)
-    if asked := [name for name in unsupported if given[name]]:
-        raise Decline(f"{asked[0]} is not supported")
+    if mask is not None and g.rank(mask) == 2:
+        mask = _without_single_column(g, mask)
     projected = add_if_present(g, g.MatMul(x, weights), bias)
     sizes = given["qkv_hidden_sizes"] or g.Expand(g.Div(g.size(weights, 1), 3), [3])
     query, key, value = (
@@ -41,12 +35,12 @@ def microsoft_attention(g: Site, node: ir.Node) -> Replacement:
     return outputs_for(node, output, present)
 
 
-@rule(Stage.LOWER, "com.microsoft::MultiHeadAttention")
-def microsoft_multi_head_attention(g: Site, node: ir.Node) -> Replacement:
+@lowering("MultiHeadAttention")
+def microsoft_multi_head_attention(g: Site, node: ir.Node, given: Attributes) -> Replacement:
     """Write MultiHeadAttention, in any of its layouts, in standard ONNX."""
     (first,) = operands(node, 1)
     second, third, bias, mask, score_bias, past_key, past_value = optional_inputs(node, 1, 8)
-    given = settings(node, **_DEFAULTS)
+    require_present_outputs(node, past_key, past_value)
     heads = given["num_heads"]
 
     def unpacked(packed: Value, count: int) -> list[Value]:
@@ -79,6 +73,23 @@ def microsoft_multi_head_attention(g: Site, node: ir.Node) -> Replacement:
     return outputs_for(node, output, key, value, None if is_causal else scores)
 
 
+def require_present_outputs(
+    node: ir.Node, past_key: Value | None, past_value: Value | None
+) -> None:
+    """The kernels join the old keys to the new ones in those outputs, and misread without them."""
+    if (past_key is None) != (past_value is None):
+        raise Decline("it has only one of past_key and past_value")
+    if past_key is not None and sum(bool(each.name) for each in node.outputs[1:3]) < 2:
+        raise Decline("it has a past but no present outputs, so onnxruntime's result is undefined")
+
+
+def _without_single_column(g: Site, mask: Value) -> Value | None:
+    """Attention ignores a mask of [batch, 1], whatever it holds."""
+    if isinstance(columns := g.dim(mask, 1), int):
+        return None if columns == 1 else mask
+    return g.Where(g.Equal(g.size(mask, 1), 1), 1, mask)
+
+
 def _attend(
     g: Site,
     query: Value,
@@ -87,7 +98,7 @@ def _attend(
     mask: Value | None,
     bias: Value | None,
     past: Value | None,
-    given: dict[str, Any],
+    given: Attributes,
     has_a_key_per_query: bool,
 ) -> tuple[Value, Value]:
     dtype = g.dtype(query)

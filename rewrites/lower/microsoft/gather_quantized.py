@@ -6,21 +6,21 @@ import onnx_ir as ir
 from opwright.models import dtypes
 from opwright.models.dtypes import Array
 from opwright.ops.graph.builder import Decline, Value
-from opwright.rewrites.lower.standard.reading import optional_inputs, settings
+from opwright.rewrites.lower.microsoft.coverage import Attributes, lowering
+from opwright.rewrites.lower.standard.reading import optional_inputs
 from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.rule import Replacement, Site
 
 _FOUR_BITS = (ir.DataType.INT4, ir.DataType.UINT4)
 
 
-@rule(Stage.LOWER, "com.microsoft::GatherBlockQuantized")
-def microsoft_gather_block_quantized(g: Site, node: ir.Node) -> Replacement:
+@lowering("GatherBlockQuantized")
+def microsoft_gather_block_quantized(g: Site, node: ir.Node, given: Attributes) -> Replacement:
     """Gather the packed rows of a quantised table, and unpack only those."""
     table, indices, scales = operands(node, 3)
     (zeros,) = optional_inputs(node, 3, 4)
-    given = settings(node, bits=4, block_size=128, gather_axis=0, quantize_axis=1)
-    if g.rank(table) != 2 or (given["gather_axis"] % 2, given["quantize_axis"] % 2) != (0, 1):
-        raise Decline("only rows of a matrix that is quantised along its rows are supported")
+    if g.rank(table) != 2:
+        raise Decline("its table is not a matrix")
     rows, columns = g.dim(table, 0), g.dim(table, 1)
     is_bytes = table.dtype == ir.DataType.UINT8
     if not (isinstance(rows, int) and isinstance(columns, int)):

@@ -1,64 +1,53 @@
 """GroupQueryAttention and RotaryEmbedding, as onnxruntime's CPU kernels compute them."""
 
 import functools
-from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from opwright.models import dtypes
 from opwright.ops.graph.builder import Decline, Value
+from opwright.rewrites.lower.microsoft.attention import require_present_outputs
+from opwright.rewrites.lower.microsoft.coverage import Attributes, lowering
 from opwright.rewrites.lower.standard import attention_core as core
 from opwright.rewrites.lower.standard.reading import (
     add_if_present,
     count_to,
     optional_inputs,
     outputs_for,
-    settings,
     widened,
 )
 from opwright.rewrites.lower.standard.rotary import rotate, rotate_tokens
 from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
-
-_DEFAULTS = {
-    "num_heads": 1,
-    "kv_num_heads": 1,
-    "causal": 1,
-    "do_rotary": 0,
-    "local_window_size": -1,
-    "qk_output": 0,
-    "rotary_interleaved": 0,
-    "scale": 0,
-    "smooth_softmax": 0,
-    "softcap": 0,
-}
-_ONLY_AT_DEFAULT = {"k_quant_type": "NONE", "v_quant_type": "NONE", "sliding_window_cache": 0}
+from opwright.rewrites.rule import Replacement, Site
 
 
-@rule(Stage.LOWER, "com.microsoft::RotaryEmbedding")
-def microsoft_rotary_embedding(g: Site, node: ir.Node) -> Replacement:
+@lowering("RotaryEmbedding")
+def microsoft_rotary_embedding(g: Site, node: ir.Node, given: Attributes) -> Replacement:
     """Write onnxruntime's RotaryEmbedding in standard ONNX."""
     x, positions, cos, sin = operands(node, 4)
-    given = settings(
-        node, interleaved=0, is_packed_batching=0, num_heads=0, rotary_embedding_dim=0, scale=1
-    )
-    if given["is_packed_batching"] or given["scale"] != 1:
-        raise Decline("is_packed_batching and scale are not supported")
     if g.rank(positions) < 2:  # the position of the first token
         positions = g.Add(positions, g.Unsqueeze(count_to(g, g.size(x, -2)), [0]))
-    heads = given["num_heads"] if given["rotary_embedding_dim"] else 0
-    return rotate_tokens(g, node, g.Gather(cos, positions), g.Gather(sin, positions), heads)
+    pairs = given["rotary_embedding_dim"] // 2
+    cos, sin = (_angles_at(g, table, positions, pairs) for table in (cos, sin))
+    return rotate_tokens(g, node, cos, sin, given["num_heads"] if pairs else 0)
 
 
-@rule(Stage.LOWER, "com.microsoft::GroupQueryAttention")
-def microsoft_group_query_attention(g: Site, node: ir.Node) -> Replacement:
+def _angles_at(g: Site, table: Value, positions: Value, pairs: int) -> Value:
+    """The kernel steps through the table by `pairs` numbers, even if its rows are wider."""
+    if not pairs or g.dim(table, 1) == pairs:
+        return g.Gather(table, positions)
+    starts = g.Unsqueeze(g.Mul(positions, pairs), [2])
+    return g.Gather(g.Reshape(table, [-1]), g.Add(starts, np.arange(pairs)))
+
+
+@lowering("GroupQueryAttention")
+def microsoft_group_query_attention(g: Site, node: ir.Node, given: Attributes) -> Replacement:
     """Write GroupQueryAttention, with its cache and rotary embedding, in standard ONNX."""
     past_key, past_value, last, total, cos, sin, positions, bias, sinks = optional_inputs(
         node, 3, 12
     )
-    given = settings(node, **_DEFAULTS, **_ONLY_AT_DEFAULT)
-    if asked := [name for name, default in _ONLY_AT_DEFAULT.items() if given[name] != default]:
-        raise Decline(f"{asked[0]} is not supported")
+    require_present_outputs(node, past_key, past_value)
     if last is None or total is None:
         raise Decline("it lacks its sequence lengths")
     query, key, value = _heads(g, node, given)
@@ -68,15 +57,20 @@ def microsoft_group_query_attention(g: Site, node: ir.Node) -> Replacement:
     is_prompt = g.Equal(total, new)
     first = g.Where(is_prompt, 0, g.Sub(g.Add(last, 1), new))
     at = core.query_positions(g, query, first)
+    # A layer that shares another's cache brings no keys: the past already holds them all.
+    may_lack_keys = g.dim(key, 2) is None or g.dim(key, 2) != g.dim(query, 2)
     if given["do_rotary"]:
         turns = g.Squeeze(at, [1, 3])
-        if positions is not None:  # of which a prompt uses only the first
-            start = g.Slice(positions, [0, 0], [1, 1], [0, 1])
-            turns = g.Where(is_prompt, g.Add(turns, start), positions)
-        angles = g.Gather(cos, turns), g.Gather(sin, turns)
-        query, key = (rotate(g, x, *angles, given["rotary_interleaved"]) for x in (query, key))
+        if positions is not None:
+            turns = _given_positions(g, positions, turns, is_prompt)
+        angles = [g.Gather(cos, turns), g.Gather(sin, turns)]
+        query = rotate(g, query, angles[0], angles[1], given["rotary_interleaved"])
+        if may_lack_keys:
+            angles = [g.Slice(each, [0], g.size(key, 2), [1]) for each in angles]
+        key = rotate(g, key, angles[0], angles[1], given["rotary_interleaved"])
+    kept = g.Where(g.Equal(g.size(key, 2), 0), g.Add(last, 1), first) if may_lack_keys else first
     capacity = total if past_key is None else _larger(g, total, g.size(past_key, 2))
-    rows = _cache_rows(g, key, past_key, first, capacity, given["kv_num_heads"])
+    rows = _cache_rows(g, key, past_key, kept, capacity, given["kv_num_heads"])
     present = _gathered(g, past_key, key, rows), _gathered(g, past_value, value, rows)
     key, value = (widened(g, g.Slice(each, [0], total, [2])) for each in present)
     query = widened(g, query)
@@ -97,11 +91,22 @@ def microsoft_group_query_attention(g: Site, node: ir.Node) -> Replacement:
     return outputs_for(node, g.cast(core.merge_heads(g, output), dtype), *present)
 
 
-def _heads(g: Site, node: ir.Node, given: dict[str, Any]) -> list[Value]:
+def _heads(g: Site, node: ir.Node, given: Attributes) -> list[Value]:
     counts = [given["num_heads"], given["kv_num_heads"], given["kv_num_heads"]]
     if node.inputs[1] is None:
         return g.split(core.split_heads(g, operands(node, 1)[0], sum(counts)), counts, 1, 3)
-    return [core.split_heads(g, x, n) for x, n in zip(operands(node, 3), counts, strict=True)]
+    query, *others = operands(node, 3)
+    query = core.split_heads(g, query, counts[0])
+    # Reshape cannot work out the head size of keys that are empty.
+    shape = g.Concat([0, 0, counts[1]], g.size(query, 3), axis=0)
+    return [query, *(core.heads_first(g, g.Reshape(each, shape)) for each in others)]
+
+
+def _given_positions(g: Site, positions: Value, counted: Value, is_prompt: Value) -> Value:
+    """A prompt counts on from the first. Otherwise they are read in order, whatever their shape."""
+    flat = g.Reshape(positions, [-1])
+    order = g.Reshape(count_to(g, g.Reshape(g.Size(counted), [1])), g.Shape(counted))
+    return g.Add(g.Gather(flat, g.Where(is_prompt, 0, order)), g.Where(is_prompt, counted, 0))
 
 
 def _larger(g: Site, left: Value, right: Value) -> Value:
@@ -109,7 +114,7 @@ def _larger(g: Site, left: Value, right: Value) -> Value:
     return g.Where(g.Less(left, right), right, left)
 
 
-def _hidden(g: Site, at: Value, key: Value, last: Value, given: dict[str, Any]) -> Value:
+def _hidden(g: Site, at: Value, key: Value, last: Value, given: Attributes) -> Value:
     keys = core.key_positions(g, key)
     hidden = [g.Greater(keys, core.per_entry(g, last))]
     if given["causal"]:
@@ -120,7 +125,7 @@ def _hidden(g: Site, at: Value, key: Value, last: Value, given: dict[str, Any]) 
 
 
 def _cache_rows(
-    g: Site, new: Value, past: Value | None, first: Value, capacity: Value, heads: int
+    g: Site, new: Value, past: Value | None, kept: Value, capacity: Value, heads: int
 ) -> Value:
     """[batch, heads, capacity]: where each row of the new cache is, as `_gathered` lays them out.
 
@@ -129,7 +134,7 @@ def _cache_rows(
     old, added = g.const([0]) if past is None else g.size(past, 2), g.size(new, 2)
     zeros = g.Add(old, added)
     places = count_to(g, capacity)
-    fresh = g.Sub(places, g.Reshape(first, [-1, 1, 1]))
+    fresh = g.Sub(places, g.Reshape(kept, [-1, 1, 1]))
     rows = g.Where(
         g.Less(fresh, 0), places, g.Where(g.Less(fresh, added), g.Add(old, fresh), zeros)
     )

@@ -8,22 +8,24 @@ import onnx_ir as ir
 from opwright.models import dtypes
 from opwright.models.dtypes import Array
 from opwright.ops.graph.builder import Decline, Value
-from opwright.rewrites.lower.standard.reading import add_if_present, optional_inputs, settings
+from opwright.rewrites.lower.microsoft.coverage import Attributes, lowering
+from opwright.rewrites.lower.standard.reading import add_if_present, optional_inputs
 from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.rule import Replacement, Site
 
 _INT8_ACTIVATIONS = 4
 
 
-@rule(Stage.LOWER, "com.microsoft::MatMulNBits")
-def microsoft_matmul_nbits(g: Site, node: ir.Node) -> Replacement:
+@lowering("MatMulNBits")
+def microsoft_matmul_nbits(g: Site, node: ir.Node, given: Attributes) -> Replacement:
     """Write MatMulNBits with DequantizeLinear and MatMul, keeping 4-bit weights in 4 bits."""
     x, packed, scales = operands(node, 3)
     zeros, groups, bias = optional_inputs(node, 3, 6)
-    given = settings(node, K=0, N=0, bits=4, block_size=0, accuracy_level=0, weight_prepacked=0)
     depth, width, bits, block = (given[name] for name in ("K", "N", "bits", "block_size"))
-    if groups is not None or given["weight_prepacked"] or bits not in (2, 4, 8) or block <= 0:
-        raise Decline("only blocks of 2, 4 or 8 bits, without g_idx or prepacking, are supported")
+    if groups is not None:
+        raise Decline("its input g_idx is not supported")
+    if block <= 0:
+        raise Decline(f"its block_size is {block}")
     blocks = -(-depth // block)
     has_float_zeros = zeros is not None and g.dtype(zeros) != dtypes.UINT8
     # onnxruntime turns a DequantizeLinear of [K, N] weights before a MatMul back into MatMulNBits

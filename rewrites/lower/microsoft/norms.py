@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from opwright.models import dtypes
 from opwright.ops.graph.builder import Decline
+from opwright.rewrites.lower.microsoft.coverage import Attributes, lowering
 from opwright.rewrites.lower.standard.norms import normalize, normalize_last_axis
 from opwright.rewrites.lower.standard.reading import (
     add_if_present,
@@ -11,26 +12,22 @@ from opwright.rewrites.lower.standard.reading import (
     is_wanted,
     optional_inputs,
     outputs_for,
-    settings,
     widened,
 )
 from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
-
-_EPSILON = 1e-12
+from opwright.rewrites.rule import Replacement, Site
 
 
-@rule(
-    Stage.LOWER,
-    "com.microsoft::SkipLayerNormalization",
-    "com.microsoft::SkipSimplifiedLayerNormalization",
+@lowering(
+    "SkipLayerNormalization",
+    "SkipSimplifiedLayerNormalization",
 )
-def microsoft_skip_norm(g: Site, node: ir.Node) -> Replacement:
+def microsoft_skip_norm(g: Site, node: ir.Node, given: Attributes) -> Replacement:
     """Write the skip layer norms as Add and a norm."""
     x, skip, scale = operands(node, 3)
     centres = node.op_type == "SkipLayerNormalization"
     shift, bias = optional_inputs(node, 3, 5) if centres else [None, *optional_inputs(node, 3, 4)]
-    epsilon, dtype = settings(node, epsilon=_EPSILON)["epsilon"], g.dtype(x)
+    epsilon, dtype = given["epsilon"], g.dtype(x)
     total = add_if_present(g, g.Add(widened(g, x), widened(g, skip)), bias)
     mean = inverse = None
     if is_wanted(node, 1) or is_wanted(node, 2):
@@ -44,15 +41,15 @@ def microsoft_skip_norm(g: Site, node: ir.Node) -> Replacement:
     return outputs_for(node, g.cast(output, dtype), mean, inverse, g.cast(total, dtype))
 
 
-@rule(Stage.LOWER, "com.microsoft::EmbedLayerNormalization")
-def microsoft_embed_norm(g: Site, node: ir.Node) -> Replacement:
+@lowering("EmbedLayerNormalization")
+def microsoft_embed_norm(g: Site, node: ir.Node, given: Attributes) -> Replacement:
     """Write EmbedLayerNormalization as Gather, Add and a norm."""
     ids, segment_ids, words, places, segments, scale, shift, mask, positions = optional_inputs(
         node, 0, 9
     )
     if not (ids and words and places and scale) or (segment_ids is None) != (segments is None):
         raise Decline("it lacks an input")
-    epsilon = settings(node, epsilon=_EPSILON, mask_index_type=1)["epsilon"]
+    epsilon = given["epsilon"]
     total = widened(g, g.Gather(words, ids))
     total = add_if_present(g, total, g.Gather(places, positions or count_to(g, g.size(ids, 1))))
     total = add_if_present(g, total, segments and g.Gather(segments, segment_ids))

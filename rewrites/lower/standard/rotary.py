@@ -29,7 +29,10 @@ def rotate(g: Builder, heads: Value, cos: Value, sin: Value, is_interleaved: boo
     ]
     if is_interleaved:
         paired = g.Concat(*(g.Unsqueeze(part, [4]) for part in parts), axis=4)
-        parts = [g.Reshape(paired, g.Concat([0, 0, 0], turned, axis=0))]
+        # onnxruntime turns a lone run-time size into -1, which fails when there are no tokens.
+        is_static = g.constant(turned) is not None
+        leading = [0, 0, 0] if is_static else g.Slice(g.Shape(x), [0], [3], [0])
+        parts = [g.Reshape(paired, g.Concat(leading, turned, axis=0))]
     if g.constant(turned) is None or g.known(turned) != [g.dim(x, 3)]:
         parts.append(g.Slice(x, turned, [_END], [3]))
     return g.cast(g.Concat(*parts, axis=3) if len(parts) > 1 else parts[0], g.dtype(heads))

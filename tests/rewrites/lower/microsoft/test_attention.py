@@ -67,6 +67,20 @@ def test_the_scores_output():
     assert_same(run_stock(lowered(model), feeds), run_stock(model, feeds), 1e-5)
 
 
+@pytest.mark.parametrize("mask", [[[0], [1]], [[0]]], ids=str)
+def test_attention_ignores_a_mask_of_one_column(mask):
+    inputs = [normal(2, 3, 6), normal(6, 24), normal(24), int32(mask)]
+    assert_lowers(ATTENTION, inputs, num_heads=2, mask_filter_value=-1e30)
+
+
+@pytest.mark.parametrize("outputs", [1, 2, ["y", "", "values"]], ids=str)
+def test_a_past_without_a_present_is_refused(outputs):
+    inputs = [*(normal(2, 3, 8) for _ in range(3)), None, None, None, *[normal(2, 2, 2, 4)] * 2]
+    model, _ = single_node(MULTI_HEAD, inputs, outputs, num_heads=2)
+    with pytest.raises(IllegalModelError, match="a past but no present"):
+        opwright.rewrite(model)
+
+
 def test_a_shared_buffer_is_refused_by_name():
     inputs = [normal(2, 3, 6), normal(6, 24), normal(24)]
     model, _ = single_node(ATTENTION, inputs, num_heads=2, past_present_share_buffer=1)

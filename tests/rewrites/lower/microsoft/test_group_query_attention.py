@@ -75,6 +75,31 @@ def test_on_openvino(step):
     assert_same(run_openvino(lowered(model), feeds), run_stock(model, feeds), 2e-5)
 
 
+@pytest.mark.parametrize("step", ["prompt into a buffer", "token into a buffer"])
+@pytest.mark.parametrize(
+    "attributes", [{}, {"do_rotary": 1}, {"do_rotary": 1, "rotary_interleaved": 1}], ids=str
+)
+def test_a_shared_cache_with_no_new_keys(step, attributes):
+    inputs = step_inputs(step)
+    inputs[1:3] = (each[:, :0] for each in inputs[1:3])
+    assert_lowers(GROUPED, inputs[: 9 if attributes else 7], 3, **attributes, **HEADS)
+
+
+def test_more_positions_than_tokens():
+    inputs = [*step_inputs("token into a buffer"), np.array([[1, 2, 3], [4, 5, 6]])]
+    assert_lowers(GROUPED, inputs, 3, do_rotary=1, **HEADS)
+
+
+def test_a_past_without_a_present_is_refused():
+    model, _ = single_node(GROUPED, step_inputs("second prompt")[:7], **HEADS)
+    with pytest.raises(IllegalModelError, match="a past but no present"):
+        opwright.rewrite(model)
+
+
+def test_no_cache_at_all():
+    assert_lowers(GROUPED, step_inputs("padded prompt")[:7], **HEADS)
+
+
 def test_float16():
     inputs = step_inputs("token into a growing cache", np.float16)
     assert_lowers(GROUPED, inputs, 3, do_rotary=1, tolerance=4e-3, **HEADS)
@@ -96,4 +121,13 @@ def test_a_quantised_cache_is_refused_by_name():
 def test_rotary_embedding(shape, positions, attributes):
     pairs = attributes.get("rotary_embedding_dim", 8) // 2
     inputs = [normal(*shape), np.array(positions), normal(9, pairs), normal(9, pairs)]
+    assert_lowers("com.microsoft::RotaryEmbedding", inputs, **attributes)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 32), (2, 2, 3, 16)], ids=str)
+@pytest.mark.parametrize("positions", [[4], [[0, 5, 2], [1, 1, 8]]], ids=str)
+@pytest.mark.parametrize("turned", [6, 8])
+def test_rotary_embedding_with_tables_as_wide_as_the_head(shape, positions, turned):
+    inputs = [normal(*shape), np.array(positions), normal(9, 8), normal(9, 8)]
+    attributes = {"rotary_embedding_dim": turned, "num_heads": 2}
     assert_lowers("com.microsoft::RotaryEmbedding", inputs, **attributes)

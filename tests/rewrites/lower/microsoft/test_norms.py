@@ -32,6 +32,13 @@ def test_embedding(has_optional_inputs):
     assert_lowers("com.microsoft::EmbedLayerNormalization", inputs, 3, epsilon=0.1)
 
 
+@pytest.mark.parametrize("kind", [0, 1])
+def test_embedding_counts_only_the_ones_of_its_mask(kind):
+    words, places, scale, shift = (Stored(normal(*shape)) for shape in ([5, 8], [6, 8], [8], [8]))
+    inputs = [int32([[1, 4, 2]]), None, words, places, None, scale, shift, int32([[1, 0, 2]])]
+    assert_lowers("com.microsoft::EmbedLayerNormalization", inputs, 2, mask_index_type=kind)
+
+
 @pytest.mark.parametrize(
     ("op", "vectors"), [("LayerNormalization", 2), ("SimplifiedLayerNormalization", 1)]
 )
