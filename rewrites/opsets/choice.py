@@ -15,7 +15,7 @@ from opwright.ops.graph.builder import Builder, Decline, NeedsOpset
 from opwright.ops.graph.facts import Facts
 from opwright.rewrites import editing
 from opwright.rewrites.driver import Driver
-from opwright.rewrites.opsets import moving
+from opwright.rewrites.opsets import moving, negatives
 from opwright.rewrites.rule import Stage
 from opwright.rewrites.targets import Target
 
@@ -36,6 +36,7 @@ def rewrite_at_best_opset(
     if ceiling not in target.opsets:
         span = f"{target.opsets[0]} to {target.opsets[-1]}"
         raise InputError(f"{target.name} takes the opsets from {span}, not {opset}")
+    run_stages = _without_negatives(driver, run_stages)
     is_too_old = original < target.opsets[0] and target.opsets[0] > schemas.OLDEST_OPSET
     _move(driver, opset or (target.opsets[0] if is_too_old else min(original, ceiling)))
     _rising_as_needed(driver, run_stages)
@@ -48,6 +49,28 @@ def rewrite_at_best_opset(
         _rising_as_needed(driver, run_stages)
     if facts.opset != original or opset is not None:
         _set_ir_version(facts.model, may_lower=facts.opset <= original)
+
+
+def _without_negatives(driver: Driver, run_stages: Callable[[], None]) -> Callable[[], None]:
+    """Rules and newer models use negative axes and indices freely; old opsets do not take them."""
+    facts, graph = driver.facts, driver.facts.model.graph
+    settled = set(graph.all_nodes()) if facts.opset < negatives.FIRST_OPSET else set()
+
+    def run() -> None:
+        run_stages()
+        while facts.opset < negatives.FIRST_OPSET:
+            pending = [node for node in graph.all_nodes() if node not in settled]
+            try:
+                changed = [node for node in pending if moving.remove_negatives(facts, node)]
+            except Decline as reason:
+                raise NeedsOpset(negatives.FIRST_OPSET) from reason
+            settled.update(pending)
+            if not changed:
+                return
+            driver.log.changes[RULE_NAME, "negative axes and indices"] += len(changed)
+            driver.run(graph, Stage.LOWER)  # the target may lack what that wrote
+
+    return run
 
 
 def _descend(driver: Driver, opset: int, run_stages: Callable[[], None]) -> None:

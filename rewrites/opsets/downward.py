@@ -1,4 +1,4 @@
-"""Every change since opset 7 that a node may rely on without its schema showing it.
+"""Steps to an older opset, for the changes that comparing two schemas would not reveal.
 
 A step writes no nodes. What it declines is left to the lowering rules.
 """
@@ -7,21 +7,24 @@ import numpy as np
 import onnx_ir as ir
 
 from opwright.models import dtypes
+from opwright.models.graphs import element_type
 from opwright.ops.graph import schemas
 from opwright.ops.graph.builder import Builder, Decline
 from opwright.rewrites.editing import is_read
-from opwright.rewrites.opsets import either_way
+from opwright.rewrites.opsets import either_way, negatives
 from opwright.rewrites.opsets.form import Form, Steps
 
 STEPS = Steps()
 either_way.add_to(STEPS)
 
-_REDUCTIONS = [name for name in schemas.FORMER_ATTRIBUTES if name.startswith("Reduce")]
 _KEEP_A_LONE_ELEMENT = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum")
 
 
 def _inputs_become_attributes(g: Builder, form: Form) -> None:
     names = schemas.FORMER_ATTRIBUTES[form.op_type][1]
+    is_wide_clip = form.op_type == "Clip" and element_type(form.inputs[0]) == dtypes.FLOAT64
+    if is_wide_clip and (form.input(1) is None or form.input(2) is None):
+        raise Decline("a bound that is left out would be the end of float32's range")
     if form.op_type == "Slice" and set(form.known(g, 4) or [1]) == {1}:
         del form.inputs[4:]
     if any(given is not None for given in form.inputs[1 + len(names) :]):
@@ -211,20 +214,20 @@ def _no_training(g: Builder, form: Form) -> None:
     form.become("Dropout", form.inputs[0])
 
 
-@STEPS.at(11, "ArgMax", "ArgMin", "Compress", "Concat", "Flatten", "Gather", "ScatterElements")
-@STEPS.at(11, "Hardmax", "LogSoftmax", "Softmax", "Split", "Squeeze", "Unsqueeze", *_REDUCTIONS)
-def _axes_count_from_the_front(g: Builder, form: Form) -> None:
-    for name in form.attributes.keys() & {"axis", "axes"}:
-        axes = np.array(form.attributes[name])
-        if (axes < 0).any():
-            rank = g.rank(form.inputs[0]) + (axes.size if form.op_type == "Unsqueeze" else 0)
-            form.attributes[name] = np.where(axes < 0, axes + rank, axes).tolist()
+# Negative indices need new nodes, so `moving.remove_negatives` sees to them afterwards.
+STEPS.at(negatives.FIRST_OPSET, *negatives.OPS)(negatives.count_axes_from_the_front)
 
 
-@STEPS.at(11, "Slice")
-def _sliced_axes_count_from_the_front(g: Builder, form: Form) -> None:
-    if min(axes := form.known(g, 3) or [0]) < 0:
-        form.inputs[3] = np.array(axes, g.dtype(form.inputs[3])) % g.rank(form.inputs[0])
+@STEPS.at(11, "If")
+def _branches_give_one_shape(g: Builder, form: Form) -> None:
+    branches = (form.attributes[name].outputs for name in ("then_branch", "else_branch"))
+    for values in zip(*branches, strict=True):
+        left, right = map(g.shape, values)
+        if left is None or right is None:
+            continue
+        sizes = [pair for pair in zip(left, right, strict=False) if set(map(type, pair)) == {int}]
+        if len(left) != len(right) or any(one != other for one, other in sizes):
+            raise Decline("its branches give different shapes")
 
 
 @STEPS.at(11, "Gemm")
@@ -265,6 +268,6 @@ def _scales_become_an_attribute(g: Builder, form: Form) -> None:
 
 @STEPS.at(8, "Max", "Mean", "Min", "Sum")
 def _no_broadcasting(g: Builder, form: Form) -> None:
-    shapes = set(map(g.shape, form.inputs))
-    if len(shapes) > 1 or None in shapes:
+    shape, *others = map(g.shape, set(form.inputs))
+    if others and (shape is None or None in shape or set(others) != {shape}):
         raise Decline("it may broadcast its inputs")

@@ -4,6 +4,7 @@ ONNX's own converter stops at the first foreign node and has few adapters that g
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from opwright.ops.graph import schemas
 from opwright.ops.graph.builder import Builder, Decline
 from opwright.ops.graph.facts import Facts
 from opwright.rewrites import editing
-from opwright.rewrites.opsets import downward, upward
+from opwright.rewrites.opsets import downward, negatives, upward
 from opwright.rewrites.opsets.form import Form
 
 # The steps cover the changes from the first of these opsets to the last.
@@ -39,6 +40,9 @@ def restated(g: Builder, node: ir.Node, source: int, opset: int) -> Form | None:
         if opset < source:
             _drop_defaults_that_came_in(form, version)
         steps.cross(g, form, version)
+        # At once, because a later step may rebuild the form without looking at the attribute.
+        if opset < source and (older := schemas.find(form.op_type, version - 1)):
+            _check_attributes(form, older)
     while form.inputs and form.inputs[-1] is None:
         form.inputs.pop()
     schema = schemas.find(form.op_type, opset)
@@ -56,13 +60,32 @@ def move_graph(facts: Facts, graph: ir.Graph, source: int) -> int:
     changed = 0
     for node in list(graph):
         changed += sum(move_graph(facts, body, source) for body in subgraphs(node))
-        g = Builder(facts, node.outputs[0].name or node.op_type if node.outputs else "")
-        formerly_read = [value.producer() for value in node.inputs if value is not None]
-        if _move_node(g, node, source):
-            graph.insert_before(node, g.nodes)
-            editing.remove_unread([*g.nodes, *filter(None, formerly_read)])
-            changed += 1
+        changed += _edit(facts, node, functools.partial(_move_node, node=node, source=source))
     return changed
+
+
+def remove_negatives(facts: Facts, node: ir.Node) -> bool:
+    """Restate a node of an opset before 11 that was written as if that opset took negatives."""
+
+    def change(g: Builder) -> bool:
+        form = Form(node)
+        negatives.count_axes_from_the_front(g, form)
+        negatives.count_indices_from_the_front(g, form)
+        return _write_back(g, form)
+
+    return not node.domain and node.op_type in negatives.OPS and _edit(facts, node, change)
+
+
+def _edit(facts: Facts, node: ir.Node, change: Callable[[Builder], bool]) -> bool:
+    """Change a node in place, and put the nodes that this writes before it."""
+    g = Builder(facts, node.outputs[0].name or node.op_type if node.outputs else "")
+    formerly_read = [value.producer() for value in node.inputs if value is not None]
+    if not change(g):
+        return False
+    assert node.graph is not None
+    node.graph.insert_before(node, g.nodes)
+    editing.remove_unread([*g.nodes, *filter(None, formerly_read)])
+    return True
 
 
 def adapt_nodes(g: Builder, source: int) -> None:
@@ -86,8 +109,12 @@ def _move_node(g: Builder, node: ir.Node, source: int) -> bool:
     except Decline as reason:
         message = f"{describe(node)} cannot move from opset {source} to {g.opset}: {reason}"
         raise Decline(message) from reason
-    if form is None:
-        return False
+    return form is not None and _write_back(g, form)
+
+
+def _write_back(g: Builder, form: Form) -> bool:
+    """Make the form's node match it, and say whether that changed the node."""
+    node = form.node
     inputs = [g.const(each) if isinstance(each, np.ndarray) else each for each in form.inputs]
     stale = [
         name for name, old in node.attributes.items() if form.attributes.get(name) is not old.value
@@ -125,9 +152,16 @@ def _new_defaults(op_type: str, version: int) -> dict[str, Any]:
     }
 
 
-def _check_form(form: Form, schema: OpSchema) -> None:
+def _check_attributes(form: Form, schema: OpSchema) -> None:
     if unknown := form.attributes.keys() - schema.attributes.keys():
         raise Decline(f"the op has no attribute {min(unknown)} there")
+
+
+def _check_form(form: Form, schema: OpSchema) -> None:
+    _check_attributes(form, schema)
+    for name, attribute in schema.attributes.items():
+        if attribute.required and name not in form.attributes:
+            raise Decline(f"the op needs the attribute {name} there")
     if not schema.min_input <= len(form.inputs) <= schema.max_input:
         raise Decline(f"the op does not take {len(form.inputs)} inputs there")
     if len(form.node.outputs) > schema.max_output:

@@ -118,8 +118,102 @@ def test_a_meaning_that_the_older_opset_lacks_is_refused():
         opwright.rewrite(model_of(nodes, 19), opset=18)
 
 
+@pytest.mark.parametrize("opset", [7, 9, 10])
+def test_resize_of_some_axes_goes_all_the_way_down(opset):
+    nodes = """s = Constant<value_floats=[2.0, 3.0]>()
+        y = Resize<mode="linear", coordinate_transformation_mode="asymmetric",
+            axes=[3,2]>(x, , s)"""
+    model = model_of(nodes, 19)
+    assert_same(run_stock(moved(model, opset), {"x": X}), run_stock(model, {"x": X}), 1e-6)
+
+
+def test_antialiasing_is_not_lost_on_the_way_down():
+    nodes = """s = Constant<value_floats=[1.0, 1.0, 0.5, 0.5]>()
+        y = Resize<mode="linear", coordinate_transformation_mode="asymmetric",
+            antialias=1>(x, , s)"""
+    with pytest.raises(IllegalModelError, match="antialias"):
+        opwright.rewrite(model_of(nodes, 19), opset=10, verify=False)
+
+
+def assert_nothing_is_negative(proto, feeds):
+    """onnxruntime takes negative axes and indices at any opset, so they are looked at directly."""
+    for node in proto.graph.node:
+        for attribute in node.attribute:
+            if "axis" in attribute.name or "axes" in attribute.name:
+                assert min([attribute.i, *attribute.ints]) >= 0, node
+    positions = {"Gather": 1, "Scatter": 1, "OneHot": 0}
+    names = [n.input[positions[n.op_type]] for n in proto.graph.node if n.op_type in positions]
+    proto.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
+    assert all(indices.min() >= 0 for indices in run_stock(proto, feeds)[1:])
+
+
+@pytest.mark.parametrize(
+    ("opset", "nodes"),
+    [
+        (7, "y = Gather<axis=-1>(x, i)"),
+        (10, "y = Gather(x, i)"),
+        (9, "c = Constant<value_ints=[-1, 0]>() y = Gather(x, c)"),
+        (9, "c = Constant<value_ints=[-1, 0]>() y = Gather<axis=2>(x, c)"),
+        (
+            9,
+            "s = Constant<value_ints=[1,1,1,2]>() at = Reshape(i, s)"
+            "u = Cast<to=1>(at) y = ScatterElements<axis=-1>(x, at, u)",
+        ),
+        (
+            9,
+            "s = Constant<value_ints=[1,1,2]>() at = Reshape(i, s) d = Constant<value_int=3>()"
+            "v = Constant<value_floats=[0.0, 1.0]>() y = OneHot<axis=-2>(at, d, v)",
+        ),
+        (10, "k = Constant<value_ints=[2]>() y, at = TopK<axis=-2>(x, k)"),
+        (
+            9,
+            "y = Scan(x) <num_scan_inputs=1, scan_input_axes=[-1], scan_output_axes=[-2],"
+            "body = b (float[B,4,3] item) => (float[B,4,3] out) { out = Neg(item) }>",
+        ),
+        (9, "y = com.microsoft.SkipLayerNormalization(x3, x3, w) "),
+    ],
+)
+def test_old_opsets_get_no_negative_axes_or_indices(opset, nodes):
+    result = "float[?,?,?]" if "Skip" in nodes else "float[?,?,?,?]"
+    signature = f"(float[B,4,3,5] x, float[B,3,5] x3, float[5] w, int64[2] i) => ({result} y)"
+    model = parse(f"g {signature} {{ {nodes} }}", 17, domains=["com.microsoft"])
+    feeds = {"x": X, "x3": X[0], "w": X[0, 0, 0], "i": np.array([-2, 1])}
+    proto = moved(model, opset)
+    assert_same(run_stock(proto, feeds), run_stock(model, feeds), 1e-5)
+    assert_nothing_is_negative(proto, feeds)
+
+
+def test_an_index_out_of_range_still_fails():
+    model = parse("g (float[N] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }")
+    with pytest.raises(opwright.OpwrightError, match="out of data bounds"):
+        run_stock(moved(model, 9), {"x": X[0, 0, 0], "i": np.array([-6])})
+
+
+def test_an_old_model_keeps_its_own_gathers():
+    model = parse("g (float[N] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }", 9)
+    assert op_types(moved(model, 7)) == ["Gather"]
+
+
+def test_unknown_sizes_may_broadcast():
+    model = parse("g (float[?] a, float[?] b) => (float[?] y) { y = Sum(a, b) }")
+    assert op_types(moved(model, 7)) == ["Add"]
+
+
+def test_clip_keeps_the_range_of_float64():
+    model = parse("g (double[1] x) => (double[1] y) <double low = {0}> { y = Clip(x, low) }")
+    assert "Clip" not in op_types(moved(model, 10))
+
+
+def test_branches_of_different_shapes_need_opset_11():
+    text = """g (bool c, float[2] a, float[3] b) => (float[?] y) { y = If(c) <
+        then_branch = t () => (float[2] p) { p = Neg(a) },
+        else_branch = e () => (float[3] q) { q = Neg(b) }> }"""
+    with pytest.raises(IllegalModelError, match="different shapes"):
+        opwright.rewrite(parse(text), opset=10)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("opset", [11, 17])
+@pytest.mark.parametrize("opset", [9, 11, 17])
 def test_no_node_test_of_onnx_goes_wrong_on_the_way_down(opset):
     outcomes = {}
     for test in node_tests.node_tests("^(?!.*_expanded)"):
@@ -131,5 +225,5 @@ def test_no_node_test_of_onnx_goes_wrong_on_the_way_down(opset):
             continue
         onnx.checker.check_model(proto, full_check=True)
         outcomes[test.name] = node_tests.run_test("cpu", test._replace(model=proto)).status
-    assert len(outcomes) > 800
+    assert len(outcomes) > (800 if opset >= 11 else 500)
     assert [name for name, status in outcomes.items() if status != node_tests.PASS] == []
