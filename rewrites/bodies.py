@@ -81,7 +81,7 @@ def body_is_accepted(
 
 
 def _is_current(node: ir.Node, body: ir.Function, opset: int) -> bool:
-    """ONNX withholds a fixed body, though not a generated one, once one of its ops has changed."""
+    """Whether runtimes get the body at this opset: a fixed one lapses once an op in it changes."""
     own = body.opset_imports.get("", opset)
     if not getattr(schemas.find(node.op_type, opset), "has_function", False):
         return own <= opset

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from opwright.models import dtypes
 from opwright.ops.graph.builder import Decline, Value
 from opwright.rewrites.editing import is_read
+from opwright.rewrites.lower.standard.reading import widened
 from opwright.rewrites.matching import operands
 from opwright.rewrites.rule import ANY_OP, Order, Replacement, Site, Stage, rule
 
@@ -88,8 +89,12 @@ def extreme_as_where(g: Site, node: ir.Node) -> Replacement:
 @rule(Stage.LOWER, "Mean", "Sum")
 def sum_as_additions(g: Site, node: ir.Node) -> Replacement:
     """Write Sum or Mean with Add."""
-    total = functools.reduce(g.Add, operands(node, len(node.inputs)))
-    return total if node.op_type == "Sum" else g.Div(total, len(node.inputs))
+    terms = operands(node, len(node.inputs))
+    if node.op_type == "Sum" and len(terms) <= 2:
+        return functools.reduce(g.Add, terms)
+    # A partial sum may not fit 16 bits, although the result does.
+    total = functools.reduce(g.Add, (widened(g, term) for term in terms))
+    return g.cast(total if node.op_type == "Sum" else g.Div(total, len(terms)), g.dtype(terms[0]))
 
 
 @rule(Stage.LOWER, "Abs", "Neg", "Reciprocal", "Sign")
@@ -137,6 +142,10 @@ def mod_by_division(g: Site, node: ir.Node) -> Replacement:
     x, y = operands(node, 2)
     if g.dtype(x).kind not in "iu":
         return None
+    known = g.constant(y)
+    if g.dtype(x).kind == "i" and (known is None or (known == -1).any()):
+        # Dividing the lowest integer by -1 traps, and 1 leaves the same remainder.
+        y = g.Where(g.Equal(y, -1), 1, y)
     rest = g.Sub(x, g.Mul(g.Div(x, y), y))
     if node.attributes.get_int("fmod", 0) or g.dtype(x).kind == "u":
         return rest

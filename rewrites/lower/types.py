@@ -30,7 +30,7 @@ _NARROWER = {
 }
 _CARRIERS = (dtypes.INT32, dtypes.UINT32, dtypes.INT64, dtypes.FLOAT32, dtypes.FLOAT64)
 
-# Their types are part of their meaning.
+# These would compute something else in another type.
 _TYPE_BOUND = frozenset(
     "BitCast CastLike Constant DequantizePacked Pack QLinearConv QLinearMatMul Unpack".split()  # noqa: SIM905
 )
@@ -58,11 +58,22 @@ _TYPE_ATTRIBUTES = ("dtype", "output_dtype")
 def widen_floats(g: Site, node: ir.Node) -> Replacement:
     """Compute a bfloat16 or float16 node in float32, and round its results as the model does."""
     schema, binding = _binding(g, node)
-    halves = {name: dtypes.FLOAT32 for name, dtype in binding.items() if dtype in _HALVES}
+    halves = _halves_as_float32(binding)
     # QuantizeLinear divides in the type of its scale, and rounds that quotient again.
     if schema is None or not halves or node.op_type == "QuantizeLinear":
         return None
     return _first_legal(g, node, schema, binding, [halves])
+
+
+def in_float32(g: Site, node: ir.Node) -> Replacement:
+    """A 16-bit node in float32, whether or not the target runs that. None for any other node."""
+    schema, binding = _binding(g, node)
+    halves = _halves_as_float32(binding)
+    return _retyped(g, node, schema, binding, halves) if schema and halves else None
+
+
+def _halves_as_float32(binding: Binding) -> Binding:
+    return {name: dtypes.FLOAT32 for name, dtype in binding.items() if dtype in _HALVES}
 
 
 @rule(Stage.LOWER, ANY_OP)
@@ -139,7 +150,7 @@ def _holds(carrier: DType, dtype: DType) -> bool:
 def _first_legal(
     g: Site, node: ir.Node, schema: OpSchema, binding: Binding, plans: Sequence[Binding]
 ) -> list[Value | None] | None:
-    """The results of the first plan of whose nodes the target runs every one."""
+    """Try each choice of types in turn, and keep the first that the target can run."""
     for plan in plans:
         results = _retyped(g, node, schema, binding, plan)
         needed = (each for each in g.nodes if any(v.uses() or v in results for v in each.outputs))
@@ -196,7 +207,7 @@ def _with_type(attribute: ir.Attr, dtype: DType | None) -> ir.Attr:
 
 
 def _clamped(g: Site, node: ir.Node, result: Value, dtype: DType) -> Value:
-    """The extreme of no values at all is the end of the type's own range."""
+    """An empty ReduceMax or ReduceMin gives its type's limit, so clamp to the narrow type's."""
     if node.op_type not in ("ReduceMax", "ReduceMin") or dtype.kind not in "biu":
         return result
     shape = g.shape(operands(node, 1)[0])

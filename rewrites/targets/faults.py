@@ -143,6 +143,12 @@ FAULTS = (
     ),
     Fault(
         "onnxruntime",
+        ("Softplus",),
+        lambda node: element_type(_input(node, 0)) == dtypes.FLOAT64,
+        WrongResult("onnxruntime's Softplus overflows in float64 from 710 on"),
+    ),
+    Fault(
+        "onnxruntime",
         ("Where",),
         _chooses_negative_zero,
         WrongResult("onnxruntime's Where turns a chosen -0.0 into +0.0"),

@@ -69,7 +69,7 @@ def microsoft_multi_head_attention(g: Site, node: ir.Node, given: Attributes) ->
     is_square = g.dim(query, 2) is not None and g.dim(query, 2) == g.dim(key, 2)
     key, value = core.appended(g, past_key, key), core.appended(g, past_value, value)
     output, scores = _attend(g, query, key, value, mask, score_bias, past_key, given, is_square)
-    is_causal = given["unidirectional"]  # then the kernel's scores hold a fill of its own choice
+    is_causal = given["unidirectional"]  # the kernel's fill for hidden scores is unspecified
     return outputs_for(node, output, key, value, None if is_causal else scores)
 
 

@@ -103,7 +103,7 @@ def _heads(g: Site, node: ir.Node, given: Attributes) -> list[Value]:
 
 
 def _given_positions(g: Site, positions: Value, counted: Value, is_prompt: Value) -> Value:
-    """A prompt counts on from the first. Otherwise they are read in order, whatever their shape."""
+    """A prompt starts at the first position id. Later steps read the ids as one flat list."""
     flat = g.Reshape(positions, [-1])
     order = g.Reshape(count_to(g, g.Reshape(g.Size(counted), [1])), g.Shape(counted))
     return g.Add(g.Gather(flat, g.Where(is_prompt, 0, order)), g.Where(is_prompt, counted, 0))

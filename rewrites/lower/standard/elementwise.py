@@ -34,7 +34,10 @@ def log1p_as_primitives(g: Site, node: ir.Node) -> Replacement:
 @rule(Stage.LOWER, "Expm1")
 def expm1_as_primitives(g: Site, node: ir.Node) -> Replacement:
     """Write Expm1 with Exp, and with a series where subtracting 1 would lose digits."""
-    (given,) = operands(node, 1)
+    return expm1(g, *operands(node, 1))
+
+
+def expm1(g: Builder, given: Value) -> Value:
     x = widened(g, given)
     terms = 15 if g.dtype(x) == dtypes.FLOAT64 else 8
     series = _polynomial(g, x, [1 / math.factorial(power + 1) for power in range(terms)])

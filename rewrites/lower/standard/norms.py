@@ -23,6 +23,17 @@ class Normalized(NamedTuple):
     inverse_deviation: Value
 
 
+def standardize(
+    g: Builder, x: Value, axes: list[int], epsilon: float, *, centres: bool
+) -> Normalized:
+    mean = None
+    if centres:
+        mean = g.ReduceMean(x, axes)
+        x = g.Sub(x, mean)
+    deviation = g.Sqrt(g.Add(g.ReduceMean(g.Mul(x, x), axes), epsilon))
+    return Normalized(g.Div(x, deviation), mean, g.Reciprocal(deviation))
+
+
 def normalize(
     g: Builder,
     x: Value,
@@ -35,14 +46,9 @@ def normalize(
 ) -> Normalized:
     """Over the axes from `axis` on, in primitive ops. The output has the dtype of `scale`."""
     axes = list(range(axis, 0 if axis < 0 else g.rank(x)))
-    x, mean = widened(g, x), None
-    if centres:
-        mean = g.ReduceMean(x, axes)
-        x = g.Sub(x, mean)
-    deviation = g.Sqrt(g.Add(g.ReduceMean(g.Mul(x, x), axes), epsilon))
-    scaled = g.Mul(g.Div(x, deviation), g.cast(scale, g.dtype(x)))
-    output = g.cast(add_if_present(g, scaled, bias), g.dtype(scale))
-    return Normalized(output, mean, g.Reciprocal(deviation))
+    plain = standardize(g, widened(g, x), axes, epsilon, centres=centres)
+    scaled = g.Mul(plain.output, g.cast(scale, g.dtype(plain.output)))
+    return plain._replace(output=g.cast(add_if_present(g, scaled, bias), g.dtype(scale)))
 
 
 def normalize_last_axis(

@@ -1,4 +1,4 @@
-"""What the decompositions all ask of a node."""
+"""Helpers that the decompositions share: reading a node, and widening 16-bit floats."""
 
 from typing import Any, overload
 
