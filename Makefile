@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-long test-cuda lint format bench bench-cuda conformance table clean
+.PHONY: demo test test-slow test-hosts test-long test-cuda lint format bench bench-cuda conformance table clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -26,6 +26,9 @@ test: $(VENV)/has-test
 
 test-slow: $(VENV)/has-test
 	$(BIN)/pytest -m slow
+
+test-hosts: $(VENV)/has-test $(VENV)/has-bench
+	$(BIN)/pytest -m slow tests/hosts
 
 test-long: $(VENV)/has-test
 	HYPOTHESIS_PROFILE=long NUMBA_BOUNDSCHECK=1 $(BIN)/pytest --timeout 0 tests/ops tests/api/test_random_graphs.py

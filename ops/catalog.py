@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from opwright.models.errors import InputError, OpwrightError
+from opwright.ops.body_names import without_number
 from opwright.ops.record import DOMAIN, Op
 
 ENTRY_POINT_GROUP = "opwright.ops"
@@ -34,8 +35,9 @@ def all_ops() -> list[Op]:
 
 
 def find(domain: str, name: str) -> Op | None:
+    """The op that a node calls, by the op's own name or by that of a stored body."""
     _discover()
-    return _ops.get((domain, name))
+    return _ops.get((domain, without_number(name))) if domain else None
 
 
 def _import_built_in_ops() -> None:

@@ -12,6 +12,7 @@ from opwright.models import dtypes
 from opwright.models.dtypes import DType
 from opwright.models.errors import DefinitionError
 from opwright.ops import catalog
+from opwright.ops.body_names import without_number
 from opwright.ops.record import (
     DOMAIN,
     NUM_OUTPUTS,
@@ -187,6 +188,8 @@ def _attribute_kind(annotation: Any, default: Any) -> AttributeKind | None:
 def _check(op: Op) -> None:
     if not op.name.isidentifier():
         raise ValueError("its name must be an identifier; a domain goes in `domain`")
+    if without_number(op.name) != op.name:
+        raise ValueError("its name cannot end in `__` and a number, as those of stored bodies do")
     if op.domain in ("", "ai.onnx"):
         raise ValueError("it cannot be in ONNX's own domain; name yours in `domain`")
     if not op.outputs:

@@ -143,7 +143,10 @@ class Driver:
         return None
 
     def _enter_function(self, call: ir.Node, function: ir.Function, chain: tuple[str, ...]) -> None:
-        """Rewrite a copy of the body for this call's types. If that changes it, inline it."""
+        """Rewrite a copy of the body for this call's types. If that changes it, inline it.
+
+        A body that holds one of our ops is inlined too: what is stored for it depends on the types.
+        """
         if function in self._calls or len(self._calls) >= DEEPEST_CALL:
             raise InputError(f"{describe(call)} is recursive, or over {DEEPEST_CALL} calls deep")
         g = self.site(call)
@@ -161,7 +164,8 @@ class Driver:
         finally:
             self._calls.pop()
         results: Sequence[ir.Value | None] = [holder.inputs[0] for holder in holders]
-        if self.log.changes.total() == changes_before:
+        has_custom_ops = any(catalog.find(each.domain, each.op_type) for each in body.all_nodes())
+        if self.log.changes.total() == changes_before and not has_custom_ops:
             for result, value in zip(results, call.outputs, strict=False):
                 assert result is not None
                 self.facts.copy(result, value)

@@ -1,50 +1,85 @@
 """Storing each custom node's decomposition in the model, as the function that the node calls.
 
-A decomposition depends on dtypes and output counts, so one op has several bodies, which ONNX tells
-apart by overload. onnxruntime runs the kernel if one is registered, and the body otherwise.
+A decomposition depends on dtypes and output counts, so one op has several bodies, and each gets a
+name of its own. onnxruntime runs the kernel if one is registered, and the body otherwise.
 """
 
-import hashlib
+from collections import defaultdict
 
+import onnx
 import onnx_ir as ir
 
 from opwright.models.graphs import nested_graphs
 from opwright.ops import catalog
+from opwright.ops.body_names import body_name, kernel_names
 from opwright.ops.graph.builder import Builder, Decline
 from opwright.ops.graph.facts import constant_of, shape_of
 from opwright.ops.record import Op
 from opwright.rewrites import editing
-from opwright.rewrites.driver import Driver
+from opwright.rewrites.driver import Driver, Log
 from opwright.rewrites.lower.decompose import decomposition_of
 from opwright.rewrites.rule import Stage
 
-FIRST_IR_WITH_OVERLOADS = 10
+STEP_NAME = "store-decompositions"
 
 
-def embed_decompositions(driver: Driver) -> dict[ir.Node, str]:
-    """`driver` is for a target without kernels. Returns the nodes for which this fails, and why."""
+def forget_bodies(model: ir.Model) -> None:
+    """Give each custom node its op's own name, which is the one that rules look for."""
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        for op, nodes in _nodes_by_op(graph).items():
+            for node in nodes:
+                node.op_type, node.overload = op.name, ""
+    for key in list(model.functions):
+        if (known := catalog.find(*key[:2])) and known.decompose:
+            del model.functions[key]
+
+
+def embed_decompositions(driver: Driver, log: Log) -> None:
+    """`driver` is for a target without kernels. Nodes for which this fails go into `log`."""
     model = driver.facts.model
-    overloads: dict[str, str] = {}
-    failures: dict[ir.Node, str] = {}
-    for node in [node for graph in nested_graphs(model.graph) for node in graph]:
-        op = catalog.find(node.domain, node.op_type)
-        if op is None or op.decompose is None:
-            continue
-        key = _all_that_a_decomposition_sees(node)
+    for op, nodes in _nodes_by_op(model.graph).items():
+        bodies, with_kernels = _bodies(driver, op, nodes, log), kernel_names(op)
+        # The most used come first, because only so many names have kernels.
+        bodies.sort(key=lambda body: -len(body[1]))
+        for number, (function, callers) in enumerate(bodies, 1):
+            function.name = body_name(op, number)
+            model.functions[function.identifier()] = function
+            for node in callers:
+                node.op_type = function.name
+                if function.name not in with_kernels:
+                    log.declined.setdefault(node, {})[STEP_NAME] = (
+                        f"it runs without its kernel: the model needs {len(bodies)} different "
+                        f"bodies for {op.name}, and only {len(with_kernels) - 1} can have one"
+                    )
+
+
+def _nodes_by_op(graph: ir.Graph) -> dict[Op, list[ir.Node]]:
+    """Those that have a decomposition."""
+    nodes = defaultdict(list)
+    for node in (node for each in nested_graphs(graph) for node in each):
+        if (op := catalog.find(node.domain, node.op_type)) and op.decompose:
+            nodes[op].append(node)
+    return nodes
+
+
+def _bodies(
+    driver: Driver, op: Op, nodes: list[ir.Node], log: Log
+) -> list[tuple[ir.Function, list[ir.Node]]]:
+    """Each different body, with the nodes that call it."""
+    alike: dict[str, list[ir.Node]] = defaultdict(list)
+    for node in nodes:
+        alike[_all_that_a_decomposition_sees(node)].append(node)
+    bodies: dict[bytes, tuple[ir.Function, list[ir.Node]]] = {}
+    for group in alike.values():
         try:
-            if key not in overloads:
-                function = _function(driver, node, op)
-                model.functions[function.identifier()] = function
-                overloads[key] = function.overload
-            node.overload = overloads[key]
+            proto = _without_particulars(_function(driver, group[0], op))
         except Decline as reason:
-            failures[node] = f"its decomposition cannot be stored: {reason}"
-    if overloads and model.ir_version < FIRST_IR_WITH_OVERLOADS:
-        if model.ir_version < 4:  # where these are constants, and would now become inputs
-            inputs = model.graph.inputs
-            inputs[:] = [value for value in inputs if not value.is_initializer()]
-        model.ir_version = FIRST_IR_WITH_OVERLOADS
-    return failures
+            log.illegal |= dict.fromkeys(group, f"its decomposition cannot be stored: {reason}")
+            continue
+        if (content := proto.SerializeToString()) not in bodies:
+            bodies[content] = ir.serde.deserialize_function(proto), []
+        bodies[content][1].extend(group)
+    return list(bodies.values())
 
 
 def _all_that_a_decomposition_sees(node: ir.Node) -> str:
@@ -79,10 +114,10 @@ def _function(driver: Driver, node: ir.Node, op: Op) -> ir.Function:
         if inner.graph is body:
             raise Decline(objection)
     attributes = [ir.Attr(name, attr.type, None) for name, attr in node.attributes.items()]
-    return _named_by_content(ir.Function(op.domain, op.name, graph=body, attributes=attributes))
+    return ir.Function(op.domain, op.name, graph=body, attributes=attributes)
 
 
-def _named_by_content(function: ir.Function) -> ir.Function:
+def _without_particulars(function: ir.Function) -> onnx.FunctionProto:
     """A copy without inferred types or generated names, so that equal bodies are stored once."""
     nodes = [node for graph in nested_graphs(function.graph) for node in graph]
     for number, node in enumerate(nodes):
@@ -95,6 +130,4 @@ def _named_by_content(function: ir.Function) -> ir.Function:
             value.metadata_props.clear()
         if "value" in node.attributes and node.op_type == "Constant":
             node.attributes["value"].as_tensor().name = ""
-    proto = ir.serde.serialize_function(function, create_value_info=False)
-    proto.overload = hashlib.sha256(proto.SerializeToString()).hexdigest()[:12]
-    return ir.serde.deserialize_function(proto)
+    return ir.serde.serialize_function(function, create_value_info=False)

@@ -6,20 +6,22 @@ import onnx_ir as ir
 
 from opwright.models.errors import InputError
 from opwright.models.graphs import all_nodes, nested_graphs, op_name
-from opwright.ops import catalog
 from opwright.ops.graph.facts import Facts
 from opwright.ops.graph.schemas import NEWEST_OPSET, OLDEST_OPSET
 from opwright.ops.record import DOMAIN_VERSION
-from opwright.rewrites import embedding, opsets, targets
+from opwright.rewrites import embedding, opsets
+from opwright.rewrites.body_target import BODY_TARGET
 from opwright.rewrites.driver import Driver, Log
 from opwright.rewrites.fuse.attention.logits import SOFTMAX_OP
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
+from opwright.rewrites.opsets.moving import oldest_ir_version
 from opwright.rewrites.rule import Stage, all_rules
 from opwright.rewrites.targets import Target
 from opwright.rewrites.tune.padding import packing
 
 # For a model of foreign nodes alone, which names no standard opset.
 _DEFAULT_OPSET = 17
+_FIRST_IR_WITH_OVERLOADS = 10
 _ATTENDING = (ATTENTION_OP, SOFTMAX_OP)
 
 
@@ -35,6 +37,7 @@ def rewrite_in_place(
     if opset is not None and not OLDEST_OPSET <= opset <= NEWEST_OPSET:
         raise InputError(f"the opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, not {opset}")
     domains_before, functions_before = _domains_in_use(model), _functions_in_use(model)
+    had_overloads = _has_overloads(model)
     import_opsets(model, opset)
     facts = Facts(model)
     driver = Driver(facts, target, skipped)
@@ -44,6 +47,8 @@ def rewrite_in_place(
     facts.restore()
     model.ir_version = min(model.ir_version, target.newest_ir_version)
     _tidy(model, domains_before, functions_before)
+    if had_overloads and not _has_overloads(model):
+        _drop_ir_version_of_overloads(model)
     return driver.log
 
 
@@ -58,6 +63,7 @@ def import_opsets(model: ir.Model, opset: int | None = None) -> None:
 def _run_stages(driver: Driver, skipped: Collection[str], ignore_padding: bool) -> None:
     facts, model = driver.facts, driver.facts.model
     driver.log.illegal.clear()
+    embedding.forget_bodies(model)
     driver.run(model.graph, Stage.RECOGNIZE)
     if driver.target.fuses:
         driver.run(model.graph, Stage.FUSE)
@@ -72,8 +78,24 @@ def _run_stages(driver: Driver, skipped: Collection[str], ignore_padding: bool) 
         if packing.RULE.name not in skipped:
             packing.skip_padded_rows(facts, driver.log, ignore_padding)
         driver.run(model.graph, Stage.LOWER)
-    portable = Driver(facts, targets.find(targets.PORTABLE), skipped)
-    driver.log.illegal |= embedding.embed_decompositions(portable)
+    if driver.target.fuses:
+        driver.run(model.graph, Stage.WIDEN)
+    embedding.embed_decompositions(Driver(facts, BODY_TARGET, skipped), driver.log)
+
+
+def _has_overloads(model: ir.Model) -> bool:
+    return any(node.overload for node in all_nodes(model))
+
+
+def _drop_ir_version_of_overloads(model: ir.Model) -> None:
+    """A file that had this version only for its overloads would be refused by onnxruntime 1.17."""
+    if model.ir_version == _FIRST_IR_WITH_OVERLOADS and not _has_4_bit_weights(model):
+        model.ir_version = max(_FIRST_IR_WITH_OVERLOADS - 1, oldest_ir_version(model))
+
+
+def _has_4_bit_weights(model: ir.Model) -> bool:
+    weights = (each for graph in nested_graphs(model.graph) for each in graph.initializers.values())
+    return any(each.dtype in (ir.DataType.INT4, ir.DataType.UINT4) for each in weights)
 
 
 def _domains_in_use(model: ir.Model) -> set[str]:
@@ -97,7 +119,7 @@ def _tidy(
     in_use = _functions_in_use(model)
     for key, function in list(model.functions.items()):
         is_stale = function.opset_imports.get("", 0) not in (0, model.opset_imports[""])
-        if key not in in_use and (key in functions_before or is_stale or catalog.find(*key[:2])):
+        if key not in in_use and (key in functions_before or is_stale):
             del model.functions[key]
     domains = _domains_in_use(model)
     for domain in domains_before - domains - {""}:

@@ -28,6 +28,8 @@ class Stage(enum.Enum):
     """On request."""
     TUNE = "tune"
     """After that, in a model whose attention, or its softmax, has fused."""
+    WIDEN = "widen"
+    """Last, in a model that was asked to fuse."""
     LOWER = "lower"
     """Only on a node to which the target objects."""
 

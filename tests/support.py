@@ -51,13 +51,17 @@ def kernels_that_ran(model, feeds, folder):
     session = opwright.InferenceSession(as_proto(model).SerializeToString(), options)
     session.run(None, feeds)
     events = json.loads(Path(session.end_profiling()).read_text())
-    return [event["args"]["op_name"] for event in events if event["cat"] == "Node"]
+    return [_op_of(event["args"]["op_name"]) for event in events if event["cat"] == "Node"]
 
 
 def op_types(model):
-    """Of the main graph and its subgraphs, without constants."""
+    """Of the main graph and its subgraphs, without constants or the numbers of stored bodies."""
     graph = ir.from_proto(as_proto(model)).graph
-    return [node.op_type for node in graph.all_nodes() if node.op_type != "Constant"]
+    return [_op_of(node.op_type) for node in graph.all_nodes() if node.op_type != "Constant"]
+
+
+def _op_of(name):
+    return re.sub(r"__\d+$", "", name)
 
 
 def assert_same(actual, expected, tolerance=0):

@@ -1,4 +1,4 @@
-"""Describing ops to onnxruntime: one OrtCustomOp for each op and choice of dtypes."""
+"""Describing ops to onnxruntime: one OrtCustomOp for each name of an op and choice of dtypes."""
 
 import contextlib
 import ctypes
@@ -13,6 +13,7 @@ from typing import Any
 from opwright.models.dtypes import ONNX_CODES
 from opwright.models.errors import InputError
 from opwright.ops import catalog
+from opwright.ops.body_names import kernel_names
 from opwright.ops.record import DOMAIN_VERSION, Binding, Op
 from opwright.ops.runtime import nodes, shape_inference
 from opwright.ops.runtime.abi import API_VERSION, Slot
@@ -91,12 +92,13 @@ def _domain(api: Api, name: str, ops: tuple[Op, ...], providers: tuple[nodes.Pro
     for provider, op in itertools.product(providers, ops):
         for binding in op.bindings():
             if provider.has_kernel(op) and op.runs_in_session(binding):
-                api.call(Slot.CustomOpDomain_Add, domain, _describe(api, provider, op, binding))
+                for description in _describe(api, provider, op, binding):
+                    api.call(Slot.CustomOpDomain_Add, domain, description)
     return domain
 
 
-def _describe(api: Api, provider: nodes.Provider, op: Op, binding: Binding) -> int:
-    """Fill in an OrtCustomOp, field by field."""
+def _describe(api: Api, provider: nodes.Provider, op: Op, binding: Binding) -> list[int]:
+    """Fill in an OrtCustomOp, field by field, for each of the op's names."""
     inputs = tuple(ONNX_CODES[operand.dtype(binding)] for operand in op.inputs)
     outputs = tuple(ONNX_CODES[operand.dtype(binding)] for operand in op.outputs)
     input_kinds = tuple(_OPTIONAL if operand.optional else _REQUIRED for operand in op.inputs)
@@ -104,15 +106,16 @@ def _describe(api: Api, provider: nodes.Provider, op: Op, binding: Binding) -> i
     on_host = provider.host_inputs(op)
     memories = tuple(_CPU_INPUT if each.name in on_host else _DEFAULT_MEMORY for each in op.inputs)
 
-    def create_kernel(_op: int, _api: int, info: int, result: int) -> None:
+    def create_kernel(description: int, _api: int, info: int, result: int) -> None:
         c_void_p.from_address(result).value = nodes.create_state(api, provider, op, binding, info)
         # Read on each run, so sessions that use no kernel never load the compiler.
-        description[list(fields).index("KernelComputeV2")] = nodes.dispatcher()
+        words = (c_void_p * len(fields)).from_address(description)
+        words[list(fields).index("KernelComputeV2")] = nodes.dispatcher()
 
     fields = {
         "version": API_VERSION,
         "CreateKernel": None,
-        "GetName": _text(op.name),
+        "GetName": None,
         "GetExecutionProviderType": _text(provider.name),
         "GetInputType": _lookup(inputs),
         "GetInputTypeCount": _constant(len(inputs)),
@@ -138,8 +141,8 @@ def _describe(api: Api, provider: nodes.Provider, op: Op, binding: Binding) -> i
         "GetAliasMap": None,
         "ReleaseAliasMap": None,
     }
-    description = (c_void_p * len(fields))(*fields.values())
-    return keep(description)
+    named = (fields | {"GetName": _text(name)} for name in kernel_names(op))
+    return [keep((c_void_p * len(fields))(*each.values())) for each in named]
 
 
 def _with_status(api: Api, op: Op, function: Callable[..., None]) -> Callable[..., int]:

@@ -8,14 +8,14 @@ import opwright
 from opwright.models import loading
 from opwright.pipeline import open_runner
 from opwright.tools.benchmarks import pretrained
-from tests.support import assert_same
+from tests.support import assert_same, op_types
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 pytest.importorskip("transformers")
 
 
 def fused_layers(result):
-    counts = collections.Counter(node.op_type for node in result.model.graph)
+    counts = collections.Counter(op_types(result))
     assert counts["Softmax"] == counts["MaskedSoftmax"] == 0
     assert result.report.verification
     return counts["MaskedAttention"]

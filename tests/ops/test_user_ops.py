@@ -12,7 +12,7 @@ import opwright
 from opwright import DefinitionError, IllegalModelError, InputError, MismatchError, Sample, Scalar
 from opwright.ops import catalog
 from opwright.ops.kernel import output, require
-from tests.support import assert_same, cli, op_types, parse, python, run_stock
+from tests.support import assert_same, cli, kernels_that_ran, op_types, parse, python, run_stock
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -95,6 +95,21 @@ def test_every_kind_of_attribute_and_an_optional_input(cpu):
         Sample(x, 2.0, count=0),
     ]
     assert opwright.check_op(op, samples) == 2
+
+
+def test_a_stored_body_and_the_kernel_both_answer_to_a_numbered_name(tmp_path):
+    def decompose(g, x, *, mode):
+        return g.Mul(x, {"keep": 1, "twice": 2, "thrice": 3}[mode])
+
+    define(reference=with_a_choice, cpu=choice_kernel, decompose=decompose)
+    model = model_of('t = user.Mine<mode = "twice">(x)  y = user.Mine<mode = "thrice">(t)')
+    result = opwright.rewrite(model, fuse=True, verify=False).to_proto()
+    assert [node.op_type for node in result.graph.node] == ["Mine__1", "Mine__2"]
+    assert kernels_that_ran(result, {"x": X}, tmp_path) == ["Mine", "Mine"]
+    assert_same(run(result), [X * 6])
+    assert_same(run_stock(result, {"x": X}), [X * 6])
+    with pytest.raises(DefinitionError, match="cannot end in"):
+        define("Mine__2")
 
 
 def with_a_choice(x, *, mode: Literal["keep", "twice", "thrice"] = "keep"):

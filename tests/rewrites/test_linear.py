@@ -115,7 +115,7 @@ def test_activations_by_meaning(steps, activation, opset):
     model = model_of(f"{NUMBERS}  p = Gemm(x, w, b)  {steps}  y = Add(a, r)")
     model.opset_import[0].version = opset
     proto = opwright.rewrite(model, fuse=True, verify=False).to_proto()
-    (linear,) = (node for node in proto.graph.node if node.op_type == "Linear")
+    (linear,) = (node for node in proto.graph.node if node.op_type == "Linear__1")
     assert [each.s for each in linear.attribute] == [activation] * bool(activation)
     assert (len(linear.input) == 4) == bool(activation)
     feeds = feeds_of(21)

@@ -47,6 +47,16 @@ def run_in_session(op, sample, providers=(CUDA_KERNELS_ON_HOST,)):
     return OnnxRuntimeRunner(model, options)(feeds)
 
 
+def test_a_fused_file_reaches_the_driver_under_its_bodys_name(stand_in):
+    options = quiet_options()
+    register_for(options, CUDA_KERNELS_ON_HOST)
+    model, feeds = sample_model(MASKED_FILL, FILL, dynamic=True)
+    fused = opwright.rewrite(model, fuse=True, verify=False).to_proto()
+    assert fused.graph.node[0].op_type == "MaskedFill__1"
+    OnnxRuntimeRunner(fused, options)(feeds)
+    assert "cuLaunchKernel" in stand_in.calls
+
+
 @each_op
 def test_a_session_reaches_the_driver(op, stand_in, did):
     samples = list(samples_of(op))
