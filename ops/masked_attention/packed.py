@@ -90,8 +90,9 @@ def _cropped(array: Array, window: list[tuple[int, int]]) -> Array:
 
 def places_of(g: Builder, inside: Value) -> Value:
     """For each [batch, token], where it lies among the packed rows, counted from 1."""
-    counts = g.CumSum(g.Reshape(g.cast(inside, dtypes.INT64), [-1]), np.array(0))
-    return g.reshape(counts, g.Shape(inside))
+    flags = g.cast(inside, dtypes.INT64)
+    earlier = g.CumSum(g.ReduceSum(flags, [1]), np.array(0), exclusive=1)
+    return g.Add(earlier, g.CumSum(flags, np.array(1)))
 
 
 def unpack(g: Builder, rows: Value, places: Value, is_kept: Value) -> Value:

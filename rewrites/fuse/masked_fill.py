@@ -6,6 +6,7 @@ import onnx_ir as ir
 from opwright.models import dtypes
 from opwright.ops.graph.builder import Decline, Value
 from opwright.ops.masked_fill.definition import MASKED_FILL
+from opwright.rewrites.fuse.float16 import is_unrounded
 from opwright.rewrites.matching import bare_mask, is_foldable, operands
 from opwright.rewrites.rule import Replacement, Site, Stage, rule
 
@@ -21,6 +22,8 @@ def fuse_masked_fill(g: Site, node: ir.Node) -> Replacement:
             continue
         if _is_left_to_the_runtime(g, node):
             raise Decline("it is a constant or a shape, which the runtime folds away")
+        if is_unrounded(x) or is_unrounded(value):
+            raise Decline("onnxruntime keeps its float16 operands in float32")
         mask, is_inverted = bare_mask(condition)
         result: Value = g.call(MASKED_FILL, x, mask, scalar, invert=int(is_inverted != is_swapped))
         return result

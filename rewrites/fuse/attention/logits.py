@@ -13,6 +13,8 @@ from opwright.models.graphs import attribute_values, describe, element_type
 from opwright.ops.graph.builder import Builder, Decline, Value
 from opwright.ops.masked_fill.definition import MASKED_FILL
 from opwright.ops.masked_softmax.definition import MASKED_SOFTMAX
+from opwright.rewrites.fuse.attention.bias_range import may_cancel
+from opwright.rewrites.fuse.float16 import as_float32
 from opwright.rewrites.matching import bare_mask, made_by, operands
 
 FILL_OP = f"{MASKED_FILL.domain}::{MASKED_FILL.name}"
@@ -66,7 +68,7 @@ def require_private(value: Value, what: str) -> None:
 
 
 def as_float32_scalar(g: Builder, value: Value) -> Value:
-    return g.cast(g.scalar(value), dtypes.FLOAT32)
+    return g.scalar(as_float32(g, value))
 
 
 def is_one_element(g: Builder, value: Value, beside: Value) -> bool:
@@ -201,8 +203,10 @@ def _absorb_bias(g: Builder, logits: Logits, node: ir.Node, lift: Lift) -> Logit
         logits = logits.but(mask=None, invert=False, fills="sum", bias=additive)
     if node.op_type == "Add" and _likeness(g, bias) > _likeness(g, scores):
         scores, bias = bias, scores
-    bias = g.cast(lift(bias), dtypes.FLOAT32)
+    bias = lift(as_float32(g, bias))
     bias = g.Neg(bias) if node.op_type == "Sub" else bias
+    if logits.bias and may_cancel(logits.bias, bias):
+        return None
     return logits.but(scores=scores, bias=g.Add(logits.bias, bias) if logits.bias else bias)
 
 
@@ -233,6 +237,6 @@ def with_boolean_bias(g: Builder, logits: Logits) -> Logits:
         mask=mask,
         invert=invert,
         fill=as_float32_scalar(g, value),
-        bias=None if is_zero else g.cast(x, dtypes.FLOAT32),
+        bias=None if is_zero else as_float32(g, x),
         fills="bias",
     )

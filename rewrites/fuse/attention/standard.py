@@ -3,11 +3,12 @@
 import functools
 import math
 
+import numpy as np
 import onnx_ir as ir
 
 from opwright.models import dtypes
 from opwright.models.graphs import attribute_values
-from opwright.ops.graph.builder import Decline
+from opwright.ops.graph.builder import Decline, Value
 from opwright.ops.masked_attention.definition import MASKED_ATTENTION
 from opwright.rewrites.fuse.attention.logits import Logits, with_boolean_bias
 from opwright.rewrites.fuse.attention.operands import trace, without_repeated_heads
@@ -43,12 +44,15 @@ def fuse_standard_attention(g: Site, node: ir.Node) -> Replacement:
     hidden = standard.hidden_by_position(g, node, query, key)
     if (mask := optional_inputs(node, 3, 4)[0]) is not None:
         mask = standard.mask_for_every_key(g, mask, key)
+        invert = True
+        if standard.hides_at_lowest(g, node):
+            mask, invert = _without_lowest(g, mask, hidden)
         if g.dtype(mask) != dtypes.BOOL:
             logits = logits.but(bias=g.cast(mask, dtypes.FLOAT32))
         elif hidden:
-            hidden.append(g.Not(mask))
+            hidden.append(g.Not(mask) if invert else mask)
         else:
-            logits = logits.but(mask=mask, invert=True)
+            logits = logits.but(mask=mask, invert=invert)
     if hidden:
         logits = logits.but(mask=functools.reduce(g.Or, hidden))
     queries = trace(g, query)
@@ -59,3 +63,12 @@ def fuse_standard_attention(g: Site, node: ir.Node) -> Replacement:
     is_merged = g.rank(operands(node, 1)[0]) == 3
     output = attend(g, queries, keys, values, with_boolean_bias(g, logits), is_merged)
     return outputs_for(node, output, key, value)
+
+
+def _without_lowest(g: Site, mask: Value, hidden: list[Value]) -> tuple[Value, bool]:
+    """An additive mask that hides by -inf, or a boolean one and whether it is inverted."""
+    choice = with_boolean_bias(g, Logits(mask, bias=g.cast(mask, dtypes.FLOAT32)))
+    if choice.mask and not choice.bias and (fill := g.constant(choice.fill)) is not None:
+        is_hiding = fill <= np.finfo(g.dtype(mask)).min
+        return (choice.mask, choice.invert) if is_hiding else (mask, False)
+    return standard.lowest_as_infinite(g, mask, hidden), False

@@ -3,20 +3,24 @@
 import functools
 import math
 
+import numpy as np
 import onnx_ir as ir
 
 from opwright.models import dtypes
 from opwright.models.graphs import attribute_values
 from opwright.ops.graph.builder import Value
+from opwright.rewrites.lower.functions import expand_function
 from opwright.rewrites.lower.standard import attention_core as core
 from opwright.rewrites.lower.standard.reading import (
-    add_if_present,
     is_wanted,
     optional_inputs,
     outputs_for,
 )
 from opwright.rewrites.matching import operands
 from opwright.rewrites.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.targets.onnxruntime_cpu import registered_kernels
+
+_WEIGHTS_MODE = 3
 
 
 @rule(Stage.LOWER, "Attention")
@@ -26,22 +30,28 @@ def attention_as_primitives(g: Site, node: ir.Node) -> Replacement:
     mask, _, _, lengths = optional_inputs(node, 3, 7)
     get, dtype = attribute_values(node).get, g.dtype(query)
     if is_wanted(node, 3) or dtype == dtypes.BFLOAT16 or g.dtype(value) != dtype:
-        return None  # the schema's body has the outputs and the roundings of every step
+        # The schema's body has the outputs and the roundings of every step.
+        return _body_with_blind_rows(g, node) if hides_at_lowest(g, node) else None
     has_merged_heads = g.rank(query) == 3
     query, key, value = operands_by_head(g, node)
     hidden = hidden_by_position(g, node, query, key)
-    bias = core.penalty(g, functools.reduce(g.Or, hidden), dtype) if hidden else None
-    if mask is not None:
-        mask = mask_for_every_key(g, mask, key)
-        is_bool = g.dtype(mask) == dtypes.BOOL
-        mask = core.penalty(g, g.Not(mask), dtype) if is_bool else g.cast(mask, dtype)
+    bias = None
+    if mask is not None and g.dtype(mask) == dtypes.BOOL:
+        hidden.append(g.Not(mask_for_every_key(g, mask, key)))
+    elif mask is not None:
+        bias = mask_for_every_key(g, mask, key)
+        bias = lowest_as_infinite(g, bias, hidden) if hides_at_lowest(g, node) else bias
+        bias = g.cast(bias, dtype)
+    if hidden:
+        is_hidden = functools.reduce(g.Or, hidden)
+        bias = g.Where(is_hidden, -math.inf, bias) if bias else core.penalty(g, is_hidden, dtype)
     precision, has_window = get("softmax_precision"), get("left_window_size", -1) >= 0
     output, _ = core.attend(
         g,
         query,
         key,
         value,
-        add_if_present(g, bias, mask),
+        bias,
         scale=get("scale"),
         softcap=get("softcap", 0),
         may_hide_all_keys=mask is not None or lengths is not None or has_window,
@@ -50,6 +60,55 @@ def attention_as_primitives(g: Site, node: ir.Node) -> Replacement:
     return outputs_for(
         node, core.merge_heads(g, output) if has_merged_heads else output, key, value
     )
+
+
+def hides_at_lowest(g: Site, node: ir.Node) -> bool:
+    """Whether a query gives zeros if its mask is the dtype's lowest number for every key.
+
+    That is so on onnxruntime's kernel. Without one, it runs ONNX's body, which gives an average.
+    """
+    (query,), (mask,) = operands(node, 1), optional_inputs(node, 3, 4)
+    kernels = registered_kernels("CPUExecutionProvider", "", node.op_type)
+    return (
+        mask is not None
+        and g.dtype(mask) == g.dtype(query)
+        and g.dtype(mask) in (dtypes.FLOAT32, dtypes.FLOAT16)
+        and any(g.opset in kernel.opsets for kernel in kernels)
+    )
+
+
+def lowest_as_infinite(g: Site, mask: Value, hidden: list[Value]) -> Value:
+    """The mask, with -inf throughout the rows that `hides_at_lowest` is about."""
+    # In float32, the next number is so much higher that the lowest has no weight beside it.
+    is_wide = g.dtype(mask) == dtypes.FLOAT32
+    return g.Where(_is_lowest(g, mask) if is_wide else _is_blind(g, mask, hidden), -math.inf, mask)
+
+
+def _is_lowest(g: Site, mask: Value) -> Value:
+    lowest = np.finfo(g.dtype(mask)).min
+    return g.Less(mask, np.nextafter(lowest, np.zeros_like(lowest)))
+
+
+def _is_blind(g: Site, mask: Value, hidden: list[Value]) -> Value:
+    is_unseen = functools.reduce(g.Or, hidden, _is_lowest(g, mask))
+    return g.Greater(g.ReduceMin(g.cast(is_unseen, dtypes.FLOAT32), [-1]), 0)
+
+
+def _body_with_blind_rows(g: Site, node: ir.Node) -> Replacement:
+    if not isinstance(expanded := expand_function.apply(g, node), list):
+        return None
+    results: list[Value] = list(expanded)
+    query, key, _ = operands_by_head(g, node)
+    mask = mask_for_every_key(g, operands(node, 4)[3], key)
+    is_blind = _is_blind(g, mask, hidden_by_position(g, node, query, key))
+    if g.rank(operands(node, 1)[0]) == 3:
+        by_head = core.split_heads(g, results[0], attribute_values(node)["q_num_heads"])
+        results[0] = core.merge_heads(g, g.Where(is_blind, 0, by_head))
+    else:
+        results[0] = g.Where(is_blind, 0, results[0])
+    if is_wanted(node, 3) and node.attributes.get_int("qk_matmul_output_mode") == _WEIGHTS_MODE:
+        results[3] = g.Where(is_blind, 0, results[3])
+    return results
 
 
 def operands_by_head(g: Site, node: ir.Node) -> tuple[Value, Value, Value]:

@@ -89,8 +89,14 @@ class _Packer:
             g.ReduceSum(g.cast(flags, dtypes.INT64), [1])
             for flags in (g.Not(has_begun), self._inside)
         )
-        self._spans = g.Concat(starts, g.Add(starts, counts), axis=1)
-        self._offsets = g.Reshape(g.CumSum(counts, np.array(0), exclusive=1), [-1])
+        # [batch, 1], or [batch, 0] at length 0. A span cannot be empty, so then there are none.
+        ones = g.Slice(g.Expand([1], self._sizes), [0], [1], [1])
+        self._sequences = g.Mul(g.Gather(self._sizes, [0]), g.size(ones, 1))
+        self._spans = self._for_each_span(g.Concat(starts, g.Add(starts, counts), axis=1))
+        offsets = g.CumSum(counts, np.array(0), exclusive=1)
+        self._offsets = g.Reshape(self._for_each_span(offsets), [-1])
+        self._first_places = g.CumSum(ones, np.array(0), exclusive=1)
+        self._maskings: dict[Value, Value] = {}
         # Named, because onnxruntime fuses an Add with a norm only where it sees equal shapes.
         self._all_rows_axis = g.facts.fresh_name("packed_tokens")
         self._first_rows_axis = g.facts.fresh_name("first_tokens")
@@ -136,7 +142,7 @@ class _Packer:
             if value in self._all_rows:
                 pairs[value] = packed.unpack(g, self._all_rows[value], places, self._is_live)
             else:
-                pairs[value] = g.Transpose(self._first_rows[value], perm=[1, 0, 2])
+                pairs[value] = g.Gather(g.Squeeze(self._first_rows[value], [0]), self._first_places)
         return list(pairs.items())
 
     def _nodes_read_at_first_token(self) -> set[ir.Node]:
@@ -163,12 +169,23 @@ class _Packer:
             inputs[index] = self._first_rows_of(source) if takes_first else self._all_rows[source]
         if is_attention:
             *rest, mask, bias, _ = MASKED_ATTENTION.padded(inputs)
-            inputs = [*rest, liveness.unexpanded(mask), liveness.unexpanded(bias), self._spans]
+            inputs = [*rest, self._masking(mask), self._masking(bias), self._spans]
             attributes += [ir.AttrInt64("first_query", 1)] * is_first_only
         results = g.emit(node.domain, node.op_type, inputs, attributes, len(node.outputs))
         g.nodes[-1].metadata_props.update(node.metadata_props)
         copies = self._first_rows if is_first_only else self._all_rows
         copies.update(zip(node.outputs, results, strict=True))
+
+    def _for_each_span(self, by_sequence: Value) -> Value:
+        return self._g.Slice(by_sequence, [0], self._sequences, [0])
+
+    def _masking(self, value: Value | None) -> Value | None:
+        g, value = self._g, liveness.unexpanded(value)
+        if value is None or g.rank(value) < 4 or g.dim(value, 0) == 1:
+            return value
+        if value not in self._maskings:
+            self._maskings[value] = self._for_each_span(value)
+        return self._maskings[value]
 
     def _first_rows_of(self, value: Value) -> Value:
         if value not in self._first_rows:
