@@ -36,7 +36,7 @@ def _summing(name: str, subtracts: bool, is_reversed: bool = False) -> Rule:
         ]
         return evaluate(lambda x, y, k: x - y * k if subtracts else x + y * k, dtype, *terms)
 
-    def convert(g: Site, a: Term, b: Term, alpha: Term = 1) -> Replacement:
+    def convert(g: Site, a: Term, b: Term, alpha: Term) -> Replacement:
         dtype = check(result_type(a, b), alpha)
         x, y = (to_value(g, each, dtype) for each in ((b, a) if is_reversed else (a, b)))
         is_bool = dtype == dtypes.BOOL
@@ -94,7 +94,7 @@ def _floor_divide(g: Site, x: Value, y: Value) -> Value:
 
 
 @aten("div", _divide, "divide", "true_divide")
-def div(g: Site, a: Term, b: Term, rounding_mode: str | None = None) -> Replacement:
+def div(g: Site, a: Term, b: Term, rounding_mode: str | None) -> Replacement:
     dtype = result_type(a, b)
     require(rounding_mode in (None, "floor", "trunc"), "the rounding mode is unknown")
     if rounding_mode == "floor":
@@ -128,11 +128,24 @@ def remainder(g: Site, a: Term, b: Term) -> Replacement:
     return write(g, make, dtype, to_value(g, a, dtype), to_value(g, b, dtype))
 
 
-@aten("pow", lambda a, b: evaluate(np.power, result_type(a, b), a, b))
+def _takes_root(dtype: DType, exponent: Term | Array) -> bool:
+    """Whether PyTorch takes a square root, which differs from a power at -inf."""
+    return isinstance(exponent, float) and abs(exponent) == 0.5 and dtype != dtypes.FLOAT16
+
+
+def _power(a: Given, b: Given) -> Array:
+    if _takes_root(dtype := result_type(a, b), b):
+        return evaluate(lambda x: np.sqrt(x) if b > 0 else 1 / np.sqrt(x), dtype, a)
+    # NumPy would take a root too if it saw a single exponent of 0.5.
+    return evaluate(lambda x, y: np.power(x, np.ones_like(x) * y), dtype, a, b)
+
+
+@aten("pow", _power)
 def power(g: Site, a: Term, b: Term) -> Replacement:
-    dtype = result_type(a, b)
+    if _takes_root(dtype := result_type(a, b), b):
+        return write(g, lambda x: g.Sqrt(x) if b == 0.5 else g.Reciprocal(g.Sqrt(x)), dtype, a)
     if dtypes.is_float(dtype):
-        return write(g, (lambda x, _: g.Sqrt(x)) if b == 0.5 else g.Pow, dtype, a, b)
+        return write(g, g.Pow, dtype, a, b)
     # onnxruntime's Pow takes integers through float64, which loses their low digits.
     if not isinstance(b, int) or dtype == dtypes.BOOL:
         raise Decline("a power of integers needs an exponent that is a number")
@@ -168,7 +181,7 @@ def _at_most(g: Site, x: Value, y: Value) -> Value:
 
 def _logical(name: str, function: np.ufunc, op_type: str) -> Rule:
     def convert(g: Site, a: Value, b: Value) -> Replacement:
-        return g.multi(op_type, 1, g.cast(a, dtypes.BOOL), g.cast(b, dtypes.BOOL))
+        return g.multi(op_type, 1, g.cast(a, dtypes.BOOL), g.cast(b, dtypes.BOOL))[0]
 
     return aten(name, function)(convert)
 
@@ -183,7 +196,7 @@ def _bitwise(word: str, function: np.ufunc) -> Rule:
     def reference(a: Given, b: Given) -> Array:
         return evaluate(function, result_type(a, b), a, b)
 
-    return aten(f"bitwise_{word}", reference, f"__{word}_", f"__i{word}_")(convert)
+    return aten(f"bitwise_{word}", reference, f"__{word}__", f"__i{word}__")(convert)
 
 
 def extreme(g: Site, op_type: str, dtype: DType, a: Term, b: Term) -> Value:
@@ -207,12 +220,19 @@ def _clamp(x: Array, low: Given | None, high: Given | None) -> Array:
     return to_array(np.clip(to_array(x, dtype), *bounds), dtype)
 
 
-@aten("clamp", _clamp, "clip", "hardtanh")
-def clamp(g: Site, x: Value, low: Term | None = None, high: Term | None = None) -> Replacement:
+@aten("clamp", _clamp, "clip")
+def clamp(g: Site, x: Value, low: Term | None, high: Term | None) -> Replacement:
+    require(low is not None or high is not None, "it has neither bound")
     dtype = result_type(*(each for each in (x, low, high) if each is not None))
     for op_type, bound in (("Max", low), ("Min", high)):
         x = x if bound is None else extreme(g, op_type, dtype, x, bound)
     return x
+
+
+@aten("hardtanh", lambda x, *bounds: _clamp(x, *(to_array(each, x.dtype) for each in bounds)))
+def hardtanh(g: Site, x: Value, low: Term, high: Term) -> Replacement:
+    """Unlike `clamp`, it converts the bounds to the tensor's dtype."""
+    return extreme(g, "Min", g.dtype(x), extreme(g, "Max", g.dtype(x), x, low), high)
 
 
 def _where(condition: Array, a: Given, b: Given) -> Array:

@@ -19,7 +19,7 @@ def matrix_transpose(g: Site, x: Value) -> Replacement:
 
 @aten("movedim", np.moveaxis, "moveaxis")
 def movedim(g: Site, x: Value, source: list[int], destination: list[int]) -> Replacement:
-    # An array whose size on each axis is that axis's number, and which holds nothing.
+    # Axis i of this empty array has size i, so its shape after the move is the permutation.
     order = np.moveaxis(np.empty(range(g.rank(x))), source, destination).shape
     return g.Transpose(x, perm=list(order))
 
@@ -32,12 +32,12 @@ def flip(g: Site, x: Value, dims: list[int]) -> Replacement:
     return g.Slice(x, backwards, [-END] * len(dims), axes, backwards)
 
 
-def _roll(x: Array, shifts: Array, dims: list[int] | None) -> Array:
+def _roll(x: Array, shifts: Array, dims: list[int]) -> Array:
     return np.roll(x, shifts.tolist(), dims or None)
 
 
 @aten("roll", _roll)
-def roll(g: Site, x: Value, shifts: Value, dims: list[int] | None = None) -> Replacement:
+def roll(g: Site, x: Value, shifts: Value, dims: list[int]) -> Replacement:
     result = x if dims else g.Reshape(x, [-1])
     for position, dim in enumerate(dims or [0]):
         axis = axis_of(g, result, dim)
@@ -48,10 +48,8 @@ def roll(g: Site, x: Value, shifts: Value, dims: list[int] | None = None) -> Rep
     return result if dims else g.reshape(result, g.Shape(x))
 
 
-@aten("repeat_interleave", lambda x, repeats, dim, _: np.repeat(x, repeats, dim))
-def repeat_interleave(
-    g: Site, x: Value, repeats: Value, dim: int | None = None, output_size: Value | None = None
-) -> Replacement:
+@aten("repeat_interleave", np.repeat)
+def repeat_interleave(g: Site, x: Value, repeats: Value, dim: int | None) -> Replacement:
     if g.rank(repeats):
         raise Decline("each element has its own number of repeats")
     x, axis = (g.Reshape(x, [-1]), 0) if dim is None else (x, axis_of(g, x, dim))
@@ -73,9 +71,7 @@ def _pad(x: Array, widths: Array, mode: str, value: float | None) -> Array:
 
 
 @aten("pad", _pad)
-def pad(
-    g: Site, x: Value, widths: Value, mode: str = "constant", value: float | None = None
-) -> Replacement:
+def pad(g: Site, x: Value, widths: Value, mode: str, value: float | None) -> Replacement:
     if mode not in _PADDING_MODES:
         raise Decline(f"its mode is {mode}")
     count, rank = length_of(g, widths), g.rank(x)

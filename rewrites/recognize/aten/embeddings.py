@@ -30,19 +30,18 @@ def _rows(g: Site, table: Value, indices: Value) -> Value:
 
 
 @aten("embedding", _embedding)
-def embedding(
-    g: Site,
-    weight: Value,
-    indices: Value,
-    padding_idx: int = -1,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> Replacement:
+def embedding(g: Site, weight: Value, indices: Value, padding_idx: int) -> Replacement:
+    """`padding_idx` affects only the gradient."""
     return _rows(g, weight, indices)
 
 
+def _bag_maximum(bag: Array, axis: int) -> Array:
+    """PyTorch starts from the first row, so it keeps a NaN there and skips later ones."""
+    return np.asarray(np.where(np.isnan(bag[0]), bag[0], np.fmax.reduce(bag, axis)))
+
+
 def _embedding_bag(table: Array, indices: Array, offsets: Array, *options: Any) -> tuple[Any, ...]:
-    _, mode, _, weights, include_last_offset, padding = options
+    mode, weights, include_last_offset, padding = options
     edges = offsets.tolist() + [len(indices)] * (not include_last_offset)
     is_sorted = all(a <= b for a, b in itertools.pairwise([*edges, len(indices)]))
     require(is_sorted and not any(offsets[:1]), _BAD_OFFSETS)
@@ -53,7 +52,7 @@ def _embedding_bag(table: Array, indices: Array, offsets: Array, *options: Any) 
     result = np.zeros((len(edges) - 1, table.shape[1]), rows.dtype)
     for index, (start, stop) in enumerate(itertools.pairwise(edges)):
         if len(bag := rows[start:stop][is_kept[start:stop]]):
-            result[index] = (bag.sum, bag.mean, bag.max)[mode](axis=0)
+            result[index] = (np.sum, np.mean, _bag_maximum)[mode](bag, 0)
     return to_array(result, table.dtype), None, None, None
 
 
@@ -63,12 +62,10 @@ def embedding_bag(
     weight: Value,
     indices: Value,
     offsets: Value,
-    scale_grad_by_freq: bool = False,
-    mode: int = _SUM,
-    sparse: bool = False,
-    per_sample_weights: Value | None = None,
-    include_last_offset: bool = False,
-    padding_idx: int | None = None,
+    mode: int,
+    per_sample_weights: Value | None,
+    include_last_offset: bool,
+    padding_idx: int | None,
 ) -> Replacement:
     """Only the first output is given. The others serve the backward pass."""
     require(mode in (_SUM, _MEAN, _MAX), "there is no mode {}", mode)
@@ -81,24 +78,24 @@ def embedding_bag(
     if padding_idx is not None:
         bags = g.Where(g.Equal(indices, g.Mod([padding_idx], g.size(weight, 0))), bag_count, bags)
     slots = g.Add(bag_count, 1)
-    sizes = g.Unsqueeze(_histogram(g, bags, slots), [1])
 
     def make(rows: Value) -> Value:
         dtype = g.dtype(rows)
         if per_sample_weights is not None:
             rows = g.Mul(rows, g.Unsqueeze(g.cast(per_sample_weights, dtype), [1]))
-        start = g.const(-np.inf if mode == _MAX else 0, dtype)
+        start = g.Expand(g.const(0, dtype), g.Concat(slots, g.size(weight, 1), axis=0))
+        if mode == _MAX:
+            # Each bag starts from its first row, and an empty one from the zeros after the rows.
+            start = g.Gather(g.Concat(rows, start, axis=0), _first_entries(g, bags, slots))
+            rows = g.Where(g.IsNaN(rows), -np.inf, rows)
         # Not ScatterND, whose threads race on a repeated index in onnxruntime.
-        totals = g.ScatterElements(
-            g.Expand(start, g.Concat(slots, g.size(weight, 1), axis=0)),
-            g.Expand(g.Unsqueeze(bags, [1]), g.Shape(rows)),
-            rows,
-            reduction="max" if mode == _MAX else "add",
-        )
+        places = g.Expand(g.Unsqueeze(bags, [1]), g.Shape(rows))
+        totals = g.ScatterElements(start, places, rows, reduction="max" if mode == _MAX else "add")
         if mode == _MEAN:
+            sizes = g.Unsqueeze(_histogram(g, bags, slots), [1])
             totals = g.Div(totals, g.cast(g.Max(sizes, 1), dtype))
         elif mode == _MAX:
-            totals = g.Where(g.Equal(sizes, 0), 0, totals)
+            totals = g.Where(g.IsNaN(start), start, totals)
         return g.Slice(totals, [0], [-1], [0])
 
     return [write(g, make, g.dtype(weight), _rows(g, weight, indices)), None, None, None]
@@ -115,6 +112,12 @@ def _checked(g: Site, offsets: Value) -> Value:
 def _histogram(g: Site, places: Value, length: Value) -> Value:
     ones = g.Expand(g.const(1), g.Shape(places))
     return g.ScatterElements(g.Expand(g.const(0), length), places, ones, reduction="add")
+
+
+def _first_entries(g: Site, bags: Value, length: Value) -> Value:
+    """The position of each bag's first entry, or the number of entries for an empty bag."""
+    count = g.scalar(g.size(bags, 0))
+    return g.ScatterElements(g.Expand(count, length), bags, g.Range(0, count, 1), reduction="min")
 
 
 def _bag_of_each_entry(g: Site, offsets: Value, entry_count: Value) -> Value:

@@ -38,7 +38,7 @@ def _linear(x: Array, weight: Array, bias: Array | None) -> Array:
 
 
 @aten("linear", _linear)
-def linear(g: Site, x: Value, weight: Value, bias: Value | None = None) -> Replacement:
+def linear(g: Site, x: Value, weight: Value, bias: Value | None) -> Replacement:
     product = _product(g, x, swap_axes(g, weight, 0, -1))
     return product if bias is None else g.Add(product, bias)
 
@@ -49,7 +49,7 @@ def _addmm(x: Array, a: Array, b: Array, beta: float, alpha: float) -> Array:
 
 
 @aten("addmm", _addmm, "baddbmm")
-def addmm(g: Site, x: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Replacement:
+def addmm(g: Site, x: Value, a: Value, b: Value, beta: float, alpha: float) -> Replacement:
     def make(start: Value, left: Value, right: Value) -> Value:
         product = _scaled(g, _product(g, left, right), alpha)
         # With a beta of 0, even a NaN in `x` is ignored.
@@ -62,15 +62,23 @@ def _scaled(g: Site, x: Value, factor: float) -> Value:
     return x if factor == 1 else g.Mul(x, to_value(g, factor, g.dtype(x)))
 
 
-def _einsum(equation: str, tensors: list[Array], _path: Any) -> Array:
+def _sums_within_one_operand(equation: str) -> bool:
+    left, arrow, output = equation.partition("->")
+    summed = {each for each in left if (each not in output if arrow else left.count(each) > 1)}
+    return any(sum(each in term for term in left.split(",")) == 1 for each in summed)
+
+
+def _einsum(equation: str, tensors: list[Array]) -> Array:
     return evaluate(lambda *wide: np.einsum(equation, *wide), tensors[0].dtype, *tensors)
 
 
 @aten("einsum", _einsum)
-def einsum(g: Site, equation: str, tensors: Value, path: Value | None = None) -> Replacement:
+def einsum(g: Site, equation: str, tensors: Value) -> Replacement:
     if not (pieces := named_pieces(tensors)):
         raise Decline("the number of operands varies")
     text = equation.replace(" ", "")
+    if not dtypes.is_float(g.dtype(pieces[0])) and _sums_within_one_operand(text):
+        raise Decline("it sums integers within one operand, which Einsum does not do exactly")
     return write(g, lambda *wide: g.Einsum(*wide, equation=text), g.dtype(pieces[0]), *pieces)
 
 
@@ -93,7 +101,7 @@ def _write_root_mean_square(g: Site, x: Value, count: int, eps: float) -> Value:
     return g.Div(x, g.Sqrt(g.Add(mean, eps)))
 
 
-def _layer_norm(x: Array, shape: Array, weight: Any, bias: Any, eps: float, _cudnn: bool) -> Array:
+def _layer_norm(x: Array, shape: Array, weight: Any, bias: Any, eps: float) -> Array:
     wide = to_array(x, working_type(x.dtype))
     centred = wide - wide.mean(tuple(range(-len(shape), 0)), keepdims=True)
     return _affine(_by_root_mean_square(centred, len(shape), eps), weight, bias, x.dtype)
@@ -101,13 +109,7 @@ def _layer_norm(x: Array, shape: Array, weight: Any, bias: Any, eps: float, _cud
 
 @aten("layer_norm", _layer_norm)
 def layer_norm(
-    g: Site,
-    x: Value,
-    normalized_shape: Value,
-    weight: Value | None = None,
-    bias: Value | None = None,
-    eps: float = 1e-5,
-    cudnn_enable: bool = True,
+    g: Site, x: Value, normalized_shape: Value, weight: Value | None, bias: Value | None, eps: float
 ) -> Replacement:
     count, dtype = length_of(g, normalized_shape), g.dtype(x)
     if g.opset >= 17 and dtype == dtypes.FLOAT32 and weight is not None:
@@ -133,11 +135,7 @@ def _rms_norm(x: Array, shape: Array, weight: Array | None, eps: float | None) -
 
 @aten("rms_norm", _rms_norm)
 def rms_norm(
-    g: Site,
-    x: Value,
-    normalized_shape: Value,
-    weight: Value | None = None,
-    eps: float | None = None,
+    g: Site, x: Value, normalized_shape: Value, weight: Value | None, eps: float | None
 ) -> Replacement:
     count, eps = length_of(g, normalized_shape), _rms_epsilon(eps, g.dtype(x))
 
@@ -148,7 +146,7 @@ def rms_norm(
 
 
 def _batch_norm(x: Array, *arguments: Any) -> Array:
-    *statistics, _training, _momentum, eps, _cudnn = arguments
+    *statistics, _training, eps = arguments
     shaped: Any = [
         each if each is None else each.reshape(-1, *[1] * (x.ndim - 2)) for each in statistics
     ]
@@ -168,9 +166,7 @@ def batch_norm(
     mean: Value | None,
     variance: Value | None,
     training: bool,
-    momentum: float,
     eps: float,
-    cudnn_enabled: bool = True,
 ) -> Replacement:
     if training or mean is None or variance is None:
         raise Decline("it uses the statistics of the batch")
@@ -208,11 +204,11 @@ def scaled_dot_product_attention(
     query: Value,
     key: Value,
     value: Value,
-    attn_mask: Value | None = None,
-    dropout_p: float = 0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
+    attn_mask: Value | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
 ) -> Replacement:
     if dropout_p:
         raise Decline("it drops weights at random")
@@ -236,8 +232,8 @@ def scaled_dot_product_attention(
             scores = g.Where(attn_mask, scores, -math.inf)
         else:
             scores = g.Add(scores, g.cast(attn_mask, g.dtype(q)))
-        # A query that may see no key gives zeros.
-        is_blind = g.Equal(reduce(g, "ReduceMax", scores, [-1], True), -math.inf)
-        return g.Where(is_blind, 0, g.MatMul(along_axis(g, "Softmax", scores, -1), v))
+        # A query whose keys are all masked gives zeros.
+        is_all_masked = g.Equal(reduce(g, "ReduceMax", scores, [-1], True), -math.inf)
+        return g.Where(is_all_masked, 0, g.MatMul(along_axis(g, "Softmax", scores, -1), v))
 
     return write(g, make, g.dtype(query), query, key, value)

@@ -8,6 +8,7 @@ import numpy as np
 from opwright.models import dtypes
 from opwright.models.dtypes import Array
 from opwright.ops.graph.builder import Decline, Value
+from opwright.ops.graph.facts import is_sequence
 from opwright.ops.graph.inference import END
 from opwright.ops.shapes import positive_axis, require
 from opwright.rewrites.matching import integer_in
@@ -28,7 +29,7 @@ def length_of(g: Site, sizes: Value) -> int:
 
 
 @aten("size", lambda x, dim: np.array(x.shape if dim is None else x.shape[dim], np.int64))
-def size(g: Site, x: Value, dim: int | None = None) -> Replacement:
+def size(g: Site, x: Value, dim: int | None) -> Replacement:
     return g.Shape(x) if dim is None else g.Gather(g.Shape(x), axis_of(g, x, dim))
 
 
@@ -44,8 +45,6 @@ def numel(g: Site, x: Value) -> Replacement:
 
 @aten("view", lambda x, shape: x.reshape(shape.tolist()), "reshape", "_unsafe_view")
 def view(g: Site, x: Value, shape: Value) -> Replacement:
-    if g.rank(shape) != 1:
-        raise Decline("it reads the tensor's bits as another dtype")
     return g.reshape(x, g.vector(shape))
 
 
@@ -61,7 +60,7 @@ def _flatten(x: Array, first: int, last: int) -> Array:
 
 
 @aten("flatten", _flatten)
-def flatten(g: Site, x: Value, start_dim: int = 0, end_dim: int = -1) -> Replacement:
+def flatten(g: Site, x: Value, start_dim: int, end_dim: int) -> Replacement:
     if (rank := g.rank(x)) == 0:
         return g.Reshape(x, [1])
     start, stop = positive_axis(start_dim, rank), positive_axis(end_dim, rank) + 1
@@ -73,7 +72,9 @@ def flatten(g: Site, x: Value, start_dim: int = 0, end_dim: int = -1) -> Replace
 
 def _unflatten(x: Array, dim: int, sizes: Array) -> Array:
     axis = positive_axis(dim, x.ndim)
-    return x.reshape(*x.shape[:axis], *sizes.tolist(), *x.shape[axis + 1 :])
+    # A size of -1 follows from this axis alone, even if another is empty.
+    parts = np.broadcast_to(0, x.shape[axis]).reshape(sizes).shape
+    return x.reshape(*x.shape[:axis], *parts, *x.shape[axis + 1 :])
 
 
 @aten("unflatten", _unflatten)
@@ -89,11 +90,11 @@ def unsqueeze(g: Site, x: Value, dim: int) -> Replacement:
 
 
 def _squeeze(x: Array, dims: list[int] | None) -> Array:
-    return x.squeeze(dims and tuple(dim for dim in dims if x.ndim and x.shape[dim] == 1))  # type: ignore[arg-type]
+    return x.squeeze(dims if dims is None else tuple(i for i in dims if x.ndim and x.shape[i] == 1))
 
 
 @aten("squeeze", _squeeze)
-def squeeze(g: Site, x: Value, dims: list[int] | None = None) -> Replacement:
+def squeeze(g: Site, x: Value, dims: list[int] | None) -> Replacement:
     if dims is None:
         return g.Squeeze(x)
     axes = sorted(axis_of(g, x, dim) for dim in dims) if g.rank(x) else []
@@ -131,15 +132,19 @@ def reverse_axes(g: Site, x: Value) -> Replacement:
     return g.Transpose(x, perm=list(range(g.rank(x)))[::-1]) if g.rank(x) > 1 else x
 
 
-def _expand(x: Array, sizes: Array, _implicit: bool) -> Array:
+def _expand(x: Array, sizes: Array) -> Array:
     current = (1,) * (len(sizes) - x.ndim) + x.shape
     return np.broadcast_to(x, np.where(sizes == -1, current, sizes).astype(np.int64)).copy()
 
 
 @aten("expand", _expand, "broadcast_to")
-def expand(g: Site, x: Value, sizes: Value, implicit: bool = False) -> Replacement:
-    # PyTorch keeps an axis for -1, and ONNX for 1.
-    return g.Expand(x, g.Abs(g.vector(sizes)))
+def expand(g: Site, x: Value, sizes: Value) -> Replacement:
+    # To keep an axis's size, PyTorch takes -1 and ONNX takes 1.
+    result = g.Expand(x, g.Abs(g.vector(sizes)))
+    # onnxruntime's optimiser may drop an Expand that only takes a size of 1 to 0.
+    if (known := g.constant(sizes)) is not None and len(axes := np.flatnonzero(known == 0)):
+        return g.Slice(result, 0 * axes, 0 * axes, axes)
+    return result
 
 
 @aten("expand_as", lambda x, other: np.broadcast_to(x, other.shape).copy())
@@ -154,28 +159,25 @@ def repeat(g: Site, x: Value, repeats: Value) -> Replacement:
     return g.Tile(g.with_rank(x, rank), g.vector(repeats))
 
 
-def _slice(x: Array, dim: int, start: Array | None, end: Array | None, step: Array | None) -> Array:
-    require(step is None or step > 0, "the step must be positive")
+def _slice(x: Array, start: Array | None, end: Array | None, step: Array, dim: int) -> Array:
+    require(step > 0, "the step must be positive")
     bounds = slice(*(each if each is None else each.item() for each in (start, end, step)))
     return np.take(x, np.arange(x.shape[dim])[bounds], dim)
 
 
 @aten("slice", _slice)
 def slice_axis(
-    g: Site,
-    x: Value,
-    dim: int = 0,
-    start: Value | None = None,
-    end: Value | None = None,
-    step: Value | None = None,
+    g: Site, x: Value, start: Value | None, end: Value | None, step: Value, dim: int = 0
 ) -> Replacement:
+    if is_sequence(x):
+        raise Decline("it slices a list of tensors")
     defaults = ((start, 0), (end, END), (step, 1))
     first, last, stride = (
         g.const([usual]) if each is None else g.vector(each) for each, usual in defaults
     )
     if [integer_in(each) for each in (first, last, stride)] == [0, END, 1]:
         return x
-    stride = g.require(g.Greater(stride, 0), stride, "the step must be positive")
+    stride = g.require(g.Greater(stride, 0), stride, "only a positive step is supported")
     return g.Slice(x, first, last, [axis_of(g, x, dim)], stride)
 
 
@@ -207,14 +209,14 @@ def index_select(g: Site, x: Value, dim: int, index: Value) -> Replacement:
     return g.Gather(x, g.vector(index), axis=axis_of(g, x, dim))
 
 
-def _gather(x: Array, dim: int, index: Array, _sparse_grad: bool) -> Array:
+def _gather(x: Array, dim: int, index: Array) -> Array:
     places: list[Array] = list(np.indices(index.shape, sparse=True))
     places[dim] = index
     return np.asarray(x[tuple(places)])
 
 
 @aten("gather", _gather)
-def gather(g: Site, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Replacement:
+def gather(g: Site, x: Value, dim: int, index: Value) -> Replacement:
     return g.GatherElements(x, index, axis=axis_of(g, x, dim))
 
 
@@ -240,14 +242,14 @@ def index_with_tensors(g: Site, x: Value, indices: Value) -> Replacement:
 
 
 def _triangle(name: str, is_upper: bool) -> Rule:
-    def convert(g: Site, x: Value, diagonal: Value | None = None) -> Replacement:
+    def convert(g: Site, x: Value, diagonal: Value) -> Replacement:
         if g.opset >= 14:
             return g.Trilu(x, diagonal, upper=int(is_upper))
         kept = triangle_mask(g, g.size(x, -2), g.size(x, -1), diagonal, is_upper)
         return g.Where(kept, x, 0)
 
     function = np.triu if is_upper else np.tril
-    return aten(name, lambda x, k: function(x, 0 if k is None else k.item()))(convert)
+    return aten(name, lambda x, k: function(x, k.item()))(convert)
 
 
 def triangle_mask(

@@ -5,7 +5,7 @@ import numpy as np
 
 from opwright.models import dtypes
 from opwright.models.dtypes import Array, DType
-from opwright.ops.graph.builder import Decline, Value
+from opwright.ops.graph.builder import Value
 from opwright.ops.masked_fill.definition import MASKED_FILL
 from opwright.ops.quantized_masked_fill.definition import QUANTIZED_MASKED_FILL
 from opwright.rewrites.recognize.aten.quantized import as_scalar, parameters_of
@@ -34,7 +34,7 @@ def convert_scalar(value: Array, dtype: DType) -> Array:
     raise ValueError(f"the value {number} does not fit in {dtype}")
 
 
-def _reference(x: Array, mask: Array, value: Array, *_: None) -> Array:
+def _reference(x: Array, mask: Array, value: Array) -> Array:
     if (parameters := parameters_of(x)) is None:
         return np.where(mask.astype(bool), convert_scalar(value, x.dtype), x)
     inputs = x, mask.astype(bool), convert_scalar(value, dtypes.FLOAT32), *parameters
@@ -47,6 +47,7 @@ def masked_fill(
     x: Value,
     mask: Value,
     value: Value,
+    *,
     scale: Value | None = None,
     zero_point: Value | None = None,
 ) -> Replacement:
@@ -62,10 +63,7 @@ def masked_fill(
 
 def _fill_value(g: Site, value: Value, dtype: DType) -> Value:
     if (known := g.constant(value)) is not None:
-        try:
-            return g.const(convert_scalar(known, dtype))
-        except ValueError as error:
-            raise Decline(f"{error}, which PyTorch refuses too") from error
+        return g.const(convert_scalar(known, dtype))
     if dtype in (dtypes.FLOAT16, dtypes.BFLOAT16) and g.dtype(value) != dtype:
         value = g.cast(value, dtypes.FLOAT32)
     return as_scalar(g, value, dtype)

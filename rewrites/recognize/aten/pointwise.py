@@ -89,7 +89,7 @@ def relu(g: Site, x: Value) -> Replacement:
 
 
 @aten("leaky_relu", lambda x, slope: evaluate(lambda v: np.where(v > 0, v, v * slope), x.dtype, x))
-def leaky_relu(g: Site, x: Value, negative_slope: float = 0.01) -> Replacement:
+def leaky_relu(g: Site, x: Value, negative_slope: float) -> Replacement:
     if g.dtype(x) == dtypes.FLOAT64:  # LeakyRelu's slope is a float32
         return g.Where(g.Greater(x, 0), x, g.Mul(x, negative_slope))
     return g.LeakyRelu(x, alpha=negative_slope)
@@ -105,7 +105,7 @@ def _gelu(x: Array, approximate: str) -> Array:
 
 
 @aten("gelu", _gelu)
-def gelu(g: Site, x: Value, approximate: str = "none") -> Replacement:
+def gelu(g: Site, x: Value, approximate: str) -> Replacement:
     def make(v: Value) -> Value:
         if approximate == "tanh":
             inner = g.Add(v, g.Mul(g.Mul(g.Mul(v, v), v), _GELU_CUBIC))
@@ -134,7 +134,7 @@ def _glu(x: Array, dim: int) -> Array:
 
 
 @aten("glu", _glu)
-def glu(g: Site, x: Value, dim: int = -1) -> Replacement:
+def glu(g: Site, x: Value, dim: int) -> Replacement:
     axis = axis_of(g, x, dim)
     half = g.Div(g.size(x, axis), 2)
     halves = g.split(x, g.Concat(half, half, axis=0), axis, 2)
@@ -143,15 +143,19 @@ def glu(g: Site, x: Value, dim: int = -1) -> Replacement:
 
 def _softplus(x: Array, beta: float, threshold: float) -> Array:
     return evaluate(
-        lambda v: np.where(v * beta > threshold, v, np.logaddexp(v * beta, 0) / beta), x.dtype, x
+        lambda v: np.where(v * beta > threshold, v, np.log1p(np.exp(v * beta)) / beta), x.dtype, x
     )
 
 
 @aten("softplus", _softplus)
-def softplus(g: Site, x: Value, beta: float = 1, threshold: float = 20) -> Replacement:
+def softplus(g: Site, x: Value, beta: float, threshold: float) -> Replacement:
     def make(v: Value) -> Value:
         scaled = g.Mul(v, beta)
-        return g.Where(g.Greater(scaled, threshold), v, g.Div(g.Softplus(scaled), beta))
+        smooth = g.Softplus(scaled)
+        if threshold > math.log(np.finfo(g.dtype(v)).max):
+            # PyTorch's exp overflows below such a threshold, and its result is then infinite.
+            smooth = g.Where(g.Equal(g.Exp(scaled), math.inf), math.inf, smooth)
+        return g.Where(g.Greater(scaled, threshold), v, g.Div(smooth, beta))
 
     return write(g, make, g.dtype(x), x)
 
@@ -163,9 +167,7 @@ def _elu(x: Array, alpha: float, scale: float, input_scale: float) -> Array:
 
 
 @aten("elu", _elu)
-def elu(
-    g: Site, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1
-) -> Replacement:
+def elu(g: Site, x: Value, alpha: float, scale: float, input_scale: float) -> Replacement:
     def make(v: Value) -> Value:
         below = g.Mul(g.Sub(g.Exp(g.Mul(v, input_scale)), 1), alpha)
         return g.Mul(g.Where(g.Greater(v, 0), v, below), scale)
@@ -178,7 +180,7 @@ def isinf(g: Site, x: Value) -> Replacement:
     return g.IsInf(g.cast(x, working_type(as_float(g.dtype(x)))))
 
 
-@aten("logical_not", np.logical_not, "__not_")
+@aten("logical_not", np.logical_not, "__not__")
 def logical_not(g: Site, x: Value) -> Replacement:
     return g.Not(g.cast(x, dtypes.BOOL))
 
@@ -195,10 +197,10 @@ def isnan(g: Site, x: Value) -> Replacement:
     return g.IsNaN(g.cast(x, as_float(g.dtype(x))))
 
 
-# In a graph every tensor is a value, so a copy or a change of layout is no change at all.
+# ONNX values have no storage or strides, so copies and changes of memory layout do nothing.
 @aten(
     "clone",
-    lambda x, _: x,
+    lambda x: x,
     "contiguous",
     "detach",
     "alias",
@@ -206,7 +208,7 @@ def isnan(g: Site, x: Value) -> Replacement:
     "resolve_conj",
     "resolve_neg",
 )
-def clone(g: Site, x: Value, memory_format: Value | None = None) -> Replacement:
+def clone(g: Site, x: Value) -> Replacement:
     return x
 
 
@@ -222,27 +224,10 @@ def type_as(g: Site, x: Value, other: Value) -> Replacement:
     return g.cast(x, g.dtype(other))
 
 
-# The overloads of `to` differ in their number of arguments. With four after the tensor the first
-# is a dtype or another tensor, with five a device, and with seven a dtype again.
-_DTYPE_POSITIONS = {4: 0, 5: 1, 7: 0}
-
-
-def _dtype_argument(options: tuple[Any, ...]) -> Any:
-    if len(options) not in _DTYPE_POSITIONS:
-        raise Decline(f"no overload of aten::to has {len(options) + 1} arguments")
-    return options[_DTYPE_POSITIONS[len(options)]]
-
-
-def _to(x: Array, *options: Array | None) -> Array:
-    given = _dtype_argument(options)
-    if given is not None and (given.ndim or given.dtype != dtypes.INT64):
-        return to_array(x, given.dtype)
-    return to_array(x, scalar_type(given if given is None else given.item(), x.dtype))
+def _to(x: Array, code: int | None, other: Array | None) -> Array:
+    return to_array(x, scalar_type(code, (x if other is None else other).dtype))
 
 
 @aten("to", _to)
-def to(g: Site, x: Value, *options: Value | None) -> Replacement:
-    given = _dtype_argument(options)
-    if given is not None and (g.dtype(given) != dtypes.INT64 or g.rank(given)):
-        return g.cast(x, g.dtype(given))
-    return g.cast(x, scalar_type(given and g.known(given), g.dtype(x)))
+def to(g: Site, x: Value, dtype: int | None, other: Value | None) -> Replacement:
+    return g.cast(x, scalar_type(dtype, g.dtype(other or x)))

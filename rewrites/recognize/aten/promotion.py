@@ -9,7 +9,7 @@ import numpy as np
 from opwright.models import dtypes
 from opwright.models.dtypes import Array, DType
 from opwright.ops.graph.builder import Builder, Decline, Value
-from opwright.rewrites.recognize.aten.table import Number, Term
+from opwright.rewrites.recognize.aten.table import Number, RunTimeNumber, Term
 
 # What a reference gets for a `Term`.
 Given: TypeAlias = Array | Number
@@ -37,7 +37,7 @@ def scalar_type(code: int | None, default: DType) -> DType:
 
 
 def as_float(dtype: DType) -> DType:
-    """The result of a function such as `exp`."""
+    """The dtype that a function such as `exp` returns: integers become float32."""
     return dtype if dtypes.is_float(dtype) else dtypes.FLOAT32
 
 
@@ -61,7 +61,10 @@ def common_type(given: Sequence[DType]) -> DType:
 
 
 def result_type(*terms: Term | Array) -> DType:
-    """A tensor of rank 0, and after it a Python number, counts only if it is of a higher kind."""
+    """PyTorch's promotion: tensors with axes outrank those without, which outrank numbers.
+
+    A lower rank decides only if it is of a higher kind (bool, then integer, then float).
+    """
     known = [_dtype_of(term) for term in terms]
     if len(set(known)) == 1:
         return known[0]
@@ -77,6 +80,8 @@ def result_type(*terms: Term | Array) -> DType:
 
 
 def _dtype_of(term: Term | Array) -> DType:
+    if isinstance(term, RunTimeNumber):
+        return (dtypes.BOOL, dtypes.INT64, dtypes.FLOAT32)[_kind(_dtype_of(term.value))]
     if not isinstance(term, Value):
         return term.dtype if isinstance(term, np.ndarray) else _NUMBER_TYPES[type(term)]
     if not term.dtype:
@@ -90,6 +95,7 @@ def to_array(term: Given, dtype: DType) -> Array:
 
 
 def to_value(g: Builder, term: Term, dtype: DType) -> Value:
+    term = term.value if isinstance(term, RunTimeNumber) else term
     return g.cast(term, dtype) if isinstance(term, Value) else g.const(to_array(term, dtype))
 
 
@@ -99,5 +105,5 @@ def evaluate(function: Callable[..., Any], dtype: DType, *terms: Given) -> Array
 
 
 def write(g: Builder, make: Callable[..., Value], dtype: DType, *terms: Term) -> Value:
-    """The same in ONNX."""
+    """`make(*terms)` as ONNX nodes in the working type of `dtype`, cast to `dtype`."""
     return g.cast(make(*(to_value(g, term, working_type(dtype)) for term in terms)), dtype)

@@ -17,15 +17,16 @@ from opwright.models.dtypes import Array, DType
 from opwright.models.graphs import describe, op_name
 from opwright.ops.graph.builder import Decline, Value
 from opwright.ops.quantized_masked_fill.definition import reciprocal, saturate
+from opwright.rewrites.recognize.aten.binding import QUANTIZED
 from opwright.rewrites.recognize.aten.table import aten
 from opwright.rewrites.rule import Replacement, Rule, Site
 
 # By PyTorch's codes for qint8, quint8 and qint32.
 _STORAGE = {12: dtypes.INT8, 13: dtypes.UINT8, 14: dtypes.INT32}
 
-# What ops do with a quantized first input. These take its parameters after so many inputs,
-_TAKE_PARAMETERS = {"masked_fill": 3, "dequantize": 1}
-# these give tensors that have the same parameters,
+# Ops that need the scale and the zero point of a quantized first input.
+_TAKE_PARAMETERS = frozenset(["masked_fill", "dequantize"])
+# Ops whose results have the same scale and zero point as that input.
 _KEEP_PARAMETERS = frozenset(
     """
     alias chunk clone contiguous detach dsplit expand expand_as flatten flip gather hsplit index
@@ -35,7 +36,7 @@ _KEEP_PARAMETERS = frozenset(
     getitem swapaxes unsafe_chunk unsafe_split unsafe_view prim::ListUnpack
     """.split()  # noqa: SIM905
 )
-# and these give ordinary tensors.
+# Ops whose results are not quantized.
 _DROP_PARAMETERS = frozenset(
     ["dequantize", "dim", "int_repr", "len", "numel", "size", "Shape", "Size"]
 )
@@ -77,8 +78,7 @@ def _readers_of_parameters(g: Site, quantized: Value) -> list[ir.Node]:
             if position == 1 and name in ("expand_as", "reshape_as", "view_as"):
                 continue  # for its shape alone
             is_known = name in _KEEP_PARAMETERS or name in _DROP_PARAMETERS
-            arity = _TAKE_PARAMETERS.get(name, len(node.inputs))
-            if position or not is_known or len(node.inputs) != arity:
+            if position or not is_known:
                 raise Decline(f"{describe(node)} is not supported on a quantized tensor")
             if name in _TAKE_PARAMETERS:
                 readers.append(node)
@@ -94,6 +94,7 @@ def _handing_on_parameters(entry: Rule) -> Rule:
         integers, *parameters = cast(Sequence[Value], entry.apply(g, node))
         # The readers are edited last, when nothing can decline or need another opset.
         for reader in _readers_of_parameters(g, node.outputs[0]):
+            reader.attributes.add(ir.AttrInt64(QUANTIZED, 1))
             count = len(reader.inputs)
             reader.resize_inputs(count + len(parameters))
             for position, parameter in enumerate(parameters, count):
@@ -142,7 +143,7 @@ def quantize_per_tensor(
 
 
 def _is_fusion_harmless(g: Site, inverse: Value, zero_point: Value) -> bool:
-    """Either the product or the sum is exact."""
+    """A fused multiply-add rounds as two steps do if the product or the sum is exact."""
     factor = g.constant(inverse)
     is_power_of_two = factor is not None and np.frexp(factor)[0] == 0.5
     return bool(is_power_of_two or g.constant(zero_point) == 0)
@@ -157,7 +158,7 @@ def make_quantized(g: Site, x: Value, scale: Value, zero_point: Value) -> Replac
     return x, as_scalar(g, scale, dtypes.FLOAT32), as_scalar(g, zero_point, storage)
 
 
-def _dequantize_reference(x: Array, *_: None) -> Array:
+def _dequantize_reference(x: Array) -> Array:
     if (parameters := parameters_of(x)) is None:
         if not dtypes.is_float(x.dtype):
             raise ValueError("its input has no scale and zero point")
@@ -168,7 +169,7 @@ def _dequantize_reference(x: Array, *_: None) -> Array:
 
 @aten("dequantize", _dequantize_reference)
 def dequantize(
-    g: Site, x: Value, scale: Value | None = None, zero_point: Value | None = None
+    g: Site, x: Value, *, scale: Value | None = None, zero_point: Value | None = None
 ) -> Replacement:
     """Without DequantizeLinear, which invites a runtime to quantize the ops that follow."""
     if scale is None or zero_point is None:

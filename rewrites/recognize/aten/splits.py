@@ -41,7 +41,7 @@ def _tensor_split(x: Array, where: Array, dim: int) -> list[Array]:
 
 @aten("tensor_split", _tensor_split)
 def tensor_split(
-    g: Site, x: Value, where: Value, dim: int = 0, *, count: int | None = None
+    g: Site, x: Value, where: Value, dim: int, *, count: int | None = None
 ) -> Replacement:
     return _unpacked(g, cuts.tensor_split(g, x, where, axis_of(g, x, dim)), count)
 
@@ -85,9 +85,7 @@ def _split(x: Array, sizes: Array, dim: int) -> list[Array]:
 
 
 @aten("split", _split, "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
-def split(
-    g: Site, x: Value, sizes: Value, dim: int = 0, *, count: int | None = None
-) -> Replacement:
+def split(g: Site, x: Value, sizes: Value, dim: int, *, count: int | None = None) -> Replacement:
     axis, sizes = axis_of(g, x, dim), g.cast(sizes, dtypes.INT64)
     if g.rank(sizes) == 0:
         length, size = g.size(x, axis), g.vector(sizes)
@@ -126,9 +124,7 @@ def _chunk(x: Array, chunks: Array, dim: int) -> list[Array]:
 
 
 @aten("chunk", _chunk, "unsafe_chunk")
-def chunk(
-    g: Site, x: Value, chunks: Value, dim: int = 0, *, count: int | None = None
-) -> Replacement:
+def chunk(g: Site, x: Value, chunks: Value, dim: int, *, count: int | None = None) -> Replacement:
     axis, chunks = axis_of(g, x, dim), g.vector(chunks)
     chunks = g.require(g.Greater(chunks, 0), chunks, "the number of chunks must be positive")
     length = g.size(x, axis)
@@ -140,7 +136,7 @@ def chunk(
 
 
 @aten("unbind", lambda x, dim: [np.asarray(piece) for piece in np.moveaxis(x, dim, 0)])
-def unbind(g: Site, x: Value, dim: int = 0, *, count: int | None = None) -> Replacement:
+def unbind(g: Site, x: Value, dim: int, *, count: int | None = None) -> Replacement:
     axis = axis_of(g, x, dim)
     if count is None:
         return g.SplitToSequence(x, axis=axis, keepdims=0)
@@ -148,7 +144,7 @@ def unbind(g: Site, x: Value, dim: int = 0, *, count: int | None = None) -> Repl
     return [g.Gather(x, g.Gather(positions, index), axis=axis) for index in range(count)]
 
 
-@aten("__getitem_", lambda items, index: items[index.item()])
+@aten("__getitem__", lambda items, index: items[index.item()])
 def get_item(g: Site, items: Value, index: Value) -> Replacement:
     return g.SequenceAt(items, index) if is_sequence(items) else g.Gather(items, index)
 
@@ -184,7 +180,7 @@ def _promoted(g: Site, pieces: Sequence[Value]) -> list[Value]:
 
 
 @aten("cat", _cat, "concat", "concatenate")
-def cat(g: Site, tensors: Value, dim: int = 0) -> Replacement:
+def cat(g: Site, tensors: Value, dim: int) -> Replacement:
     if not (pieces := named_pieces(tensors)):
         return g.ConcatFromSequence(tensors, axis=dim)
     pieces = _promoted(g, pieces)
@@ -214,7 +210,7 @@ def _stack(tensors: list[Array], dim: int) -> Array:
 
 
 @aten("stack", _stack)
-def stack(g: Site, tensors: Value, dim: int = 0) -> Replacement:
+def stack(g: Site, tensors: Value, dim: int) -> Replacement:
     if not (pieces := named_pieces(tensors)):
         return g.ConcatFromSequence(tensors, axis=dim, new_axis=1)
     return g.stack(_promoted(g, pieces), positive_axis(dim, g.rank(pieces[0]) + 1))

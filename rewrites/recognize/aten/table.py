@@ -1,11 +1,12 @@
 """An ATen operator is one entry: its name, its NumPy meaning and how to write it in ONNX.
 
-Both functions take the operator's arguments as PyTorch declares them. Exporters pass those as
-inputs or, in older files, as attributes, which arrive under their names. The annotations of the
-function that writes ONNX decide what both functions get:
+`binding.py` matches a node to one of PyTorch's schemas, which also supply the defaults. Each
+argument then goes to the parameter of the same name, or else to the one at the same position.
+A parameter that the overload lacks gets its own default, or None. The annotations of the function
+that writes ONNX decide what both functions get:
 
 - `Value`: a value of the graph, or in the reference an array;
-- `Term`: the same, or a Python number where the PyTorch code had one;
+- `Term`: the same, or a number where the PyTorch code had one;
 - `int`, `float`, `bool`, `str` or `list[int]`: a constant, as that type.
 
 A keyword `count` gets the number of outputs of an operator whose list of results was unpacked.
@@ -15,58 +16,87 @@ Either function raises ValueError for a call that PyTorch refuses.
 import inspect
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
-from opwright.models.graphs import attribute_values, op_name, to_array
+from opwright.models.dtypes import Array
+from opwright.models.graphs import op_name
 from opwright.ops.graph.builder import Decline, Value
 from opwright.rewrites.editing import RULE_KEY
 from opwright.rewrites.matching import made_by, operands
+from opwright.rewrites.recognize.aten.binding import QUANTIZED, UNPACKED, bind
+from opwright.rewrites.recognize.aten.schemas import Schema, all_schemas, parse_schema
 from opwright.rewrites.rule import Replacement, Rule, Site, Stage
 
+
+@dataclass(frozen=True)
+class RunTimeNumber:
+    """A `Scalar` argument that the graph computes. It is promoted as a number, not as a tensor."""
+
+    value: Value
+
+
 Number: TypeAlias = bool | int | float
-Term: TypeAlias = Value | Number
+Term: TypeAlias = Value | Number | RunTimeNumber
 Convert: TypeAlias = Callable[..., Replacement]
 
-_UNPACKED = "_outputs"
-_BOOKKEEPING = ("operator", "overload_name", _UNPACKED)
-# Overloads that share an entry here have their own names for one argument.
-_SYNONYMS = {"split_size": "sizes", "split_sizes": "sizes", "sections": "where", "indices": "where"}
 _NUMBER_TYPES = (ir.DataType.BOOL, ir.DataType.INT64, ir.DataType.DOUBLE)
+_STRIDED = 0
+# Arguments that choose storage, speed or gradients, and never change a result.
+_NO_EFFECT = frozenset(
+    """
+    copy cudnn_enable cudnn_enabled device implicit memory_format momentum non_blocking output_size
+    path pin_memory scale_grad_by_freq sparse sparse_grad
+    """.split()  # noqa: SIM905
+)
 
 
 def aten(name: str, reference: Callable[..., Any], *aliases: str) -> Callable[[Convert], Rule]:
     """Make a rule of `convert(g, *arguments)`, for the operator and for its in-place form.
 
-    A reference returns an array, a tuple of outputs, or a list for one output that is a sequence.
+    A name is that of an operator in `tables/schemas.toml`, or a whole schema. A reference returns
+    an array, a tuple of outputs, or a list for one output that is a sequence.
     """
+    overloads: dict[str, list[Schema]] = {}
+    for each in (name, *aliases):
+        for schema in [parse_schema(each)] if "(" in each else all_schemas()[each]:
+            # The exporter drops a last underscore, so it writes `__and__` as `__and_`.
+            stem = f"aten::{schema.operator.removesuffix('_')}"
+            for root in (stem, f"{stem}_"):
+                overloads.setdefault(root, []).append(schema)
+    word = name.partition("(")[0].partition(".")[0].strip("_")
 
     def make(convert: Convert) -> Rule:
-        entry = _Entry(name, reference, convert)
-        roots = tuple(f"aten::{each}{tail}" for each in (name, *aliases) for tail in ("", "_"))
-        label = f"aten-{name.strip('_').replace('_', '-').lower()}"
-        summary = f"Recognise PyTorch's {name.strip('_')}."
-        return Rule(label, summary, Stage.RECOGNIZE, roots, entry.apply, entry.evaluate)
+        entry = _Entry(overloads, reference, convert)
+        label, summary = f"aten-{word.replace('_', '-').lower()}", f"Recognise PyTorch's {word}."
+        return Rule(label, summary, Stage.RECOGNIZE, (*overloads,), entry.apply, entry.evaluate)
 
     return make
 
 
 class _Entry:
-    def __init__(self, name: str, reference: Callable[..., Any], convert: Convert) -> None:
-        self._name, self._reference, self._convert = name, reference, convert
+    def __init__(
+        self, overloads: dict[str, list[Schema]], reference: Callable[..., Any], convert: Convert
+    ) -> None:
+        self._overloads, self._reference, self._convert = overloads, reference, convert
         _, *parameters = inspect.signature(convert, eval_str=True).parameters.values()
-        self._signature = inspect.Signature(parameters)
+        self._parameters = {
+            each.name: each for each in parameters if each.kind != each.KEYWORD_ONLY
+        }
+        self._takes_count = any(each.name == "count" for each in parameters)
 
     def apply(self, g: Site, node: ir.Node) -> Replacement:
-        keywords = {key: g.const(value) for key, value in _keywords(node).items()}
+        inputs, keywords = list(node.inputs), dict[str, Any]()
+        if QUANTIZED in node.attributes:
+            *inputs, keywords["scale"], keywords["zero_point"] = inputs
+        if self._takes_count and _is_unpacked(node):
+            keywords["count"] = len(node.outputs)
         try:
-            bound = self._bind(node, node.inputs, keywords, g.known)
-            if "count" in self._signature.parameters and _is_unpacked(node):
-                bound.arguments["count"] = len(node.outputs)
-            result = self._convert(g, *bound.args, **bound.kwargs)
+            result = self._convert(g, *self._arguments(node, inputs, g), **keywords)
         except ValueError as error:
             raise Decline(f"{error}, which PyTorch refuses too") from error
         if isinstance(result, Value) and _is_in_place(node):
@@ -74,10 +104,7 @@ class _Entry:
         return result
 
     def evaluate(self, node: ir.Node, inputs: Sequence[Any]) -> Sequence[Any]:
-        bound = self._bind(node, inputs, _keywords(node), lambda array: np.asarray(array).tolist())
-        bound.apply_defaults()
-        bound.arguments.pop("count", None)
-        result = self._reference(*bound.args, **bound.kwargs)
+        result = self._reference(*self._arguments(node, inputs, None))
         if isinstance(result, list) and _is_unpacked(node):
             if len(result) != len(node.outputs):
                 raise ValueError(f"it makes {len(result)} pieces, expected {len(node.outputs)}")
@@ -86,39 +113,47 @@ class _Entry:
             result = result.astype(inputs[0].dtype)
         return result if isinstance(result, tuple) else [result]
 
-    def _bind(
-        self,
-        node: ir.Node,
-        inputs: Sequence[Any],
-        keywords: Mapping[str, Any],
-        read: Callable[[Any], Any],
-    ) -> inspect.BoundArguments:
-        # The inputs are the arguments that no attribute gives.
-        names = [name for name in self._signature.parameters if name not in keywords]
-        try:
-            if keywords and len(inputs) <= len(names):
-                bound = self._signature.bind(**dict(zip(names, inputs, strict=False)), **keywords)
-            else:
-                bound = self._signature.bind(*inputs, **keywords)
-        except TypeError as error:
-            raise Decline(f"its arguments are not those of aten::{self._name}: {error}") from error
-        sources = dict(zip(names, node.inputs, strict=False))
-        for key, given in bound.arguments.items():
-            parameter = self._signature.parameters[key]
-            kinds = _alternatives(parameter.annotation)
-            if parameter.kind is parameter.VAR_POSITIONAL:
+    def _arguments(self, node: ir.Node, inputs: Sequence[Any], g: Site | None) -> list[Any]:
+        """What each parameter gets. Without a builder, they are for the reference."""
+        schema, sources = bind(node, inputs, self._overloads[op_name(node)])
+        arguments = {
+            name: None if each.default is each.empty else each.default
+            for name, each in self._parameters.items()
+        }
+        for position, (argument, source) in enumerate(zip(schema.arguments, sources, strict=True)):
+            if source is None or argument.name in _NO_EFFECT:
                 continue
-            if given is None:
-                if parameter.default is parameter.empty and type(None) not in kinds:
-                    raise Decline(f"its argument {key} is missing")
-                bound.arguments[key] = (
-                    None if parameter.default is parameter.empty else parameter.default
-                )
-            elif Value not in kinds:
-                bound.arguments[key] = _as_constant(read(given), kinds[0], key)
-            elif float in kinds and (key in keywords or _is_python_number(sources[key])):
-                bound.arguments[key] = read(given)
-        return bound
+            given = inputs[source] if isinstance(source, int) else source
+            if argument.type == "Layout":
+                if _contents(g, given) != _STRIDED:
+                    raise Decline("its layout is not that of a dense tensor")
+                continue
+            parameter = self._parameter_for(schema, position)
+            kinds = _alternatives(parameter.annotation)
+            is_number = _is_python_number(
+                node.inputs[source] if isinstance(source, int) else source
+            )
+            if Value not in kinds:
+                given = _as_constant(_contents(g, given), kinds[0])
+            elif float in kinds and (is_number or argument.type == "Scalar"):
+                given = _as_number(g, given)
+            elif g and not isinstance(given, Value):
+                given = g.const(given)
+            arguments[parameter.name] = given
+        return list(arguments.values())
+
+    def _parameter_for(self, schema: Schema, position: int) -> inspect.Parameter:
+        names = [argument.name for argument in schema.arguments]
+        if names[position] in self._parameters:
+            return self._parameters[names[position]]
+        parameters = list(self._parameters.values())
+        if position >= len(parameters) or parameters[position].name in names:
+            raise Decline(f"its argument {names[position]!r} is not supported")
+        return parameters[position]
+
+
+def _contents(g: Site | None, given: Any) -> Any:
+    return g.known(given) if g and isinstance(given, Value) else np.asarray(given).tolist()
 
 
 def _alternatives(annotation: Any) -> tuple[Any, ...]:
@@ -126,17 +161,22 @@ def _alternatives(annotation: Any) -> tuple[Any, ...]:
     return typing.get_args(annotation) if is_union else (annotation,)
 
 
-def _as_constant(given: Any, kind: Any, name: str) -> Any:
-    items = np.ravel(given).tolist()
+def _as_constant(given: Any, kind: Any) -> Any:
     if kind == list[int]:
-        return list(map(int, items))
-    if len(items) != 1:
-        raise Decline(f"its argument {name} has {len(items)} elements instead of one")
-    return items[0].decode() if isinstance(items[0], bytes) else kind(items[0])
+        return list(map(int, np.ravel(given)))
+    return given.decode() if isinstance(given, bytes) else kind(given)
 
 
-def _is_python_number(value: Value | None) -> bool:
-    """Exporters write one as a Constant of rank 0 in the widest dtype of its kind."""
+def _as_number(g: Site | None, given: Any) -> Any:
+    if g and isinstance(given, Value) and g.constant(given) is None:
+        return RunTimeNumber(given)
+    return _contents(g, given)
+
+
+def _is_python_number(value: Value | Array | None) -> bool:
+    """Exporters write one as an attribute, or a rank-0 Constant in the widest dtype of its kind."""
+    if isinstance(value, np.ndarray):
+        return value.ndim == 0
     node = made_by(value, "Constant")
     if node is None or RULE_KEY in node.metadata_props:
         return False
@@ -145,19 +185,9 @@ def _is_python_number(value: Value | None) -> bool:
 
 
 def _is_unpacked(node: ir.Node) -> bool:
-    return _UNPACKED in node.attributes or len(node.outputs) > 1
+    return UNPACKED in node.attributes or len(node.outputs) > 1
 
 
 def _is_in_place(node: ir.Node) -> bool:
     name = op_name(node).removeprefix("aten::")
     return name.startswith("__i") if name.startswith("__") else name.endswith("_")
-
-
-def _keywords(node: ir.Node) -> dict[str, Any]:
-    return {
-        _SYNONYMS.get(key, key): to_array(value)
-        if isinstance(value, ir.TensorProtocol)
-        else np.asarray(value)
-        for key, value in attribute_values(node).items()
-        if key not in _BOOKKEEPING
-    }

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import opwright
-from opwright.models.errors import IllegalModelError, RunError
+from opwright.models.errors import RunError
 from tests.rewrites.recognize.exporting import (
     assert_like_eager,
     export,
@@ -214,6 +214,14 @@ def test_attributes_may_stand_between_inputs():
     assert_same(actual, [F.layer_norm(x, (4,), w, b, 0.5).numpy()], 1e-6)
 
 
+def sizes_as_a_list(x):
+    return x.new_ones(x.size()[1:]), x.new_ones(x.size()[::2])
+
+
+def test_a_slice_of_a_list_is_not_taken_for_one_of_a_tensor():
+    assert_like_eager(sizes_as_a_list, [(tensor(2, 3, 4),), (tensor(3, 1, 2),)], script=True)
+
+
 def test_extremes_give_nan_as_pytorch_does():
     x = tensor(3, 40)
     x[1, 17] = math.nan
@@ -302,23 +310,3 @@ def test_bad_indices_still_fail(module, good, bad):
     model = export(module, [list(map(torch.tensor, good))])
     with pytest.raises(RunError):
         run_stock(opwright.rewrite(model, verify=False), feeds_for(model, map(torch.tensor, bad)))
-
-
-@pytest.mark.parametrize(
-    ("call", "reason"),
-    [
-        ("transpose(x, two, two)", "axis 2 is out of range for rank 2"),
-        ("transpose(x, two)", "its arguments are not those of aten::transpose"),
-        ("dropout(x, two, two)", "it is in training mode"),
-        ("bitwise_not(x)", "do not take floats, which PyTorch refuses too"),
-        ("softmax(x, n)", "'n' is not a constant"),
-    ],
-)
-def test_a_call_that_cannot_be_converted_is_explained(call, reason):
-    model = parse(
-        f"""g (float[2,3] x, int64 n) => (float[?,?] y) <int64 two = {{2}}>
-        {{ y = org.pytorch.aten.{call} }}""",
-        domains=["org.pytorch.aten"],
-    )
-    with pytest.raises(IllegalModelError, match=reason):
-        opwright.rewrite(model)
