@@ -88,10 +88,21 @@ def _cropped(array: Array, window: list[tuple[int, int]]) -> Array:
     return array[tuple(slice(*bounds) if size > 1 else slice(None) for bounds, size in pairs)]
 
 
+def never_empty(g: Builder, value: Value, axis: int, neutral: int = 0) -> Value:
+    """With one more element on an axis, since onnxruntime 1.20 cannot reduce an empty one."""
+    rank = g.rank(value)
+    return g.Pad(value, [int(place == rank + axis) for place in range(2 * rank)], neutral)
+
+
+def count_by_sequence(g: Builder, flags: Value) -> Value:
+    """From [batch, tokens] to [batch, 1]."""
+    return g.ReduceSum(never_empty(g, g.cast(flags, dtypes.INT64), 1), [1])
+
+
 def places_of(g: Builder, inside: Value) -> Value:
     """For each [batch, token], where it lies among the packed rows, counted from 1."""
     flags = g.cast(inside, dtypes.INT64)
-    earlier = g.CumSum(g.ReduceSum(flags, [1]), np.array(0), exclusive=1)
+    earlier = g.CumSum(count_by_sequence(g, flags), np.array(0), exclusive=1)
     return g.Add(earlier, g.CumSum(flags, np.array(1)))
 
 
@@ -118,7 +129,8 @@ class Unpacking:
         g.require_opset(11)
         self._g, self._first_query = g, first_query
         self._starts, stops = (g.Gather(spans, [column], axis=1) for column in (0, 1))
-        length = g.cast(g.ReduceMax(g.cast(stops, dtypes.INT32), keepdims=0), dtypes.INT64)
+        every_stop = never_empty(g, g.cast(g.Reshape(stops, [-1]), dtypes.INT32), 0)
+        length = g.cast(g.ReduceMax(every_stop, keepdims=0), dtypes.INT64)
         self._length, positions = g.Reshape(length, [1]), g.Range(0, length, 1)
         self._inside = g.And(g.Not(g.Less(positions, self._starts)), g.Less(positions, stops))
         self._places = places_of(g, self._inside)

@@ -105,3 +105,19 @@ def test_stored_models_once_rewritten(release):
         fused = opwright.rewrite(case / "model.onnx", fuse=True, verify=False).to_proto()
         ((feeds, expected),) = data_sets(case)
         assert_right(*run_on(release, [(fused, feeds)]), expected, 1e-5, case.name)
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_packed_model_on_empty_inputs(release, opset):
+    text = """g (float[b, n, 8] x, bool[b, 1, n] m) => (float[b, ?, 8] y)
+        <float low = {-3e38}, int64[1] zero = {0}, int64[1] one = {1}> {
+        k = Transpose<perm = [0, 2, 1]>(x)  s = MatMul(x, k)  l = Where(m, s, low)
+        p = Softmax<axis = 2>(l)  a = MatMul(p, x)  h = Add(a, x)  y = Slice(h, zero, one, one) }"""
+    model = parse(text, opset, ir_version=8)
+    fused = opwright.rewrite(model, fuse=True, verify=False)
+    assert "skip-padded-rows" in [change.rule for change in fused.report.changes]
+    for batch, length in ((2, 0), (0, 3), (2, 3)):
+        feeds = {"x": np.ones((batch, length, 8), "f4"), "m": np.ones((batch, 1, length), bool)}
+        expected, actual = run_on(release, [(model, feeds), (fused, feeds)])
+        assert_right(actual, expected, 1e-6)

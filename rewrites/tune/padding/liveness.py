@@ -15,6 +15,7 @@ from opwright.models.graphs import describe, op_name
 from opwright.ops.graph.builder import Builder, Decline, Value
 from opwright.ops.graph.inference import constant_integers, shape_of
 from opwright.ops.masked_attention.definition import MASKED_ATTENTION
+from opwright.ops.masked_attention.packed import never_empty
 from opwright.rewrites.fuse.attention.logits import FILL_OP
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
 from opwright.rewrites.matching import made_by, operands
@@ -57,8 +58,9 @@ def attended(g: Builder, masking: Masking, vanishing: float) -> Value:
     if bias is not None:
         conditions.append(g.Not(g.Less(bias, float(np.nextafter(np.float32(vanishing), 0)))))
     visible = g.with_rank(_countable(g, functools.reduce(g.And, conditions)), 4)
-    is_seen = g.ReduceMax(visible, [1, 2], keepdims=0)
-    all_see = g.ReduceMin(g.ReduceMax(visible, [3], keepdims=0), [1, 2], keepdims=0)
+    is_seen = g.ReduceMax(never_empty(g, visible, 2), [1, 2], keepdims=0)
+    sees_any = g.ReduceMax(never_empty(g, visible, 3), [3], keepdims=0)
+    all_see = g.ReduceMin(never_empty(g, sees_any, 2, neutral=1), [1, 2], keepdims=0)
     return g.Or(
         g.cast(is_seen, dtypes.BOOL), g.Unsqueeze(g.Equal(g.cast(all_see, dtypes.INT32), 0), [1])
     )

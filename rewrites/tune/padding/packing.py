@@ -86,8 +86,7 @@ class _Packer:
         has_begun = g.Greater(g.CumSum(live, np.array(1)), 0)
         self._inside = g.And(has_begun, g.Greater(g.CumSum(live, np.array(1), reverse=1), 0))
         starts, counts = (
-            g.ReduceSum(g.cast(flags, dtypes.INT64), [1])
-            for flags in (g.Not(has_begun), self._inside)
+            packed.count_by_sequence(g, flags) for flags in (g.Not(has_begun), self._inside)
         )
         # [batch, 1], or [batch, 0] at length 0. A span cannot be empty, so then there are none.
         ones = g.Slice(g.Expand([1], self._sizes), [0], [1], [1])
