@@ -41,7 +41,7 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build/linked && mkdir -p build/linked/opwright
-	cd build/linked/opwright && ln -s ../../../api/*.py $(addprefix ../../../,models ops rewrites tools) .
+	cd build/linked/opwright && ln -s ../../../api/*.py $(addprefix ../../../,models ops rewrites tools verification) .
 	cd build/linked && $(abspath $(BIN))/mypy --strict --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p opwright
 	cd build/linked && $(abspath $(BIN))/lint-imports --config ../../pyproject.toml --no-cache
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from opwright.models.errors import InputError as InputError
     from opwright.models.errors import MismatchError as MismatchError
     from opwright.models.errors import OpwrightError as OpwrightError
+    from opwright.models.errors import UnverifiedError as UnverifiedError
     from opwright.ops.define import define_op as define_op
     from opwright.ops.record import Sample as Sample
     from opwright.ops.record import Scalar as Scalar
@@ -31,6 +32,7 @@ _HOMES = {
     "OpwrightError": "models.errors",
     "Sample": "ops.record",
     "Scalar": "ops.record",
+    "UnverifiedError": "models.errors",
     "check": "legality",
     "check_op": "conformance",
     "define_op": "ops.define",

@@ -9,12 +9,13 @@ import onnx_ir as ir
 
 from opwright import pipeline
 from opwright.models import dtypes
-from opwright.models.compare import first_difference
 from opwright.models.dtypes import Array, Data
 from opwright.models.errors import DefinitionError, MismatchError
 from opwright.ops.graph.sample_models import sample_model
 from opwright.ops.record import NUM_OUTPUTS, Op, Sample
 from opwright.ops.shapes import Spec
+from opwright.verification.difference import Tolerance, first_difference
+from opwright.verification.running import open_runner
 
 
 def check_op(op: Op, samples: Iterable[Sample] | None = None, seed: int = 0) -> int:
@@ -83,7 +84,7 @@ class _Check:
             with self._blaming(f"the decomposition for {label}"):
                 model, feeds = sample_model(self._op, self._sample, **options)
                 rewritten = pipeline.rewrite(model, verify=False).model
-                self._compare(pipeline.open_runner(rewritten, with_kernels=False)(feeds), expected)
+                self._compare(open_runner(rewritten, with_kernels=False)(feeds), expected)
 
     def _reference(self) -> list[Array]:
         with np.errstate(all="ignore"):
@@ -91,10 +92,10 @@ class _Check:
 
     def _kernel(self) -> list[Data]:
         model, feeds = sample_model(self._op, self._sample, dynamic=True)
-        return pipeline.open_runner(ir.serde.deserialize_model(model))(feeds)
+        return open_runner(ir.serde.deserialize_model(model))(feeds)
 
     def _compare(self, actual: Sequence[Data], expected: Sequence[Data]) -> None:
-        tolerance = 0.0 if self._op.moves_bits else None
+        tolerance = Tolerance(0.0 if self._op.moves_bits else None)
         if difference := first_difference(actual, expected, tolerance=tolerance):
             raise ValueError(difference)
 

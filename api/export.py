@@ -10,13 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from opwright import pipeline
-from opwright.models import loading, verification
+from opwright.models import loading
 from opwright.models.dtypes import Data
 from opwright.models.errors import InputError, MismatchError
 from opwright.models.graphs import required_inputs
+from opwright.models.inputs import conform
 from opwright.rewrites import targets
 from opwright.rewrites.capture.export import Export
 from opwright.rewrites.capture.sizes import Resizer
+from opwright.verification.comparison import Comparison
+from opwright.verification.difference import Tolerance
 
 
 def export_torch(
@@ -92,18 +95,12 @@ def _rewrite_and_check(
     if missing := [name for name in names if name not in export.example]:
         raise InputError(f"the example has no value for the input {missing[0]!r}")
     cases: Sequence[tuple[dict[str, Data], list[Data]]] = [
-        ({name: feeds[name] for name in names}, list(results)) for feeds, results in resizer.cases()
+        (conform({name: feeds[name] for name in names}, export.model.graph), list(results))
+        for feeds, results in resizer.cases()
     ]
     result = pipeline.rewrite(export.model, target, fuse, verify=False)
-    expected = {id(feeds): results for feeds, results in cases}
-    must_load = targets.find(target, fuse).runs_our_kernels
-    open_all = pipeline.sessions if must_load else pipeline.sessions_or_reference
-    outcome = verification.compare_models(
-        result.model.graph,
-        {export.framework: lambda: lambda feeds: expected[id(feeds)]},
-        open_all(result.model),
-        [feeds for feeds, _ in cases],
-        tolerance=tolerance,
+    outcome = Comparison(export.model, result.model, Tolerance(tolerance)).on_results(
+        export.framework, cases, must_load=targets.find(target, fuse).runs_our_kernels
     )
     if not outcome:
         raise MismatchError(f"the export differs from {export.framework}: {outcome.detail}")

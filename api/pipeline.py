@@ -1,38 +1,29 @@
 """Load, rewrite, verify: the layers joined up."""
 
 import dataclasses
-import functools
 import os
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx
 import onnx_ir as ir
 
-from opwright import session
-from opwright.models import inputs as model_inputs
-from opwright.models import loading, runners, saving, verification
-from opwright.models.compare import TOLERANCES
-from opwright.models.dtypes import FLOAT32, Data
-from opwright.models.errors import IllegalModelError, InputError, MismatchError, RunError
+from opwright.models import loading, saving
+from opwright.models.dtypes import Data
+from opwright.models.errors import IllegalModelError, InputError, MismatchError, UnverifiedError
 from opwright.models.graphs import all_nodes, describe, nested_graphs, op_name
-from opwright.models.interpreter import Interpreter
 from opwright.models.loading import ModelSource
-from opwright.models.randomness import repeatable
-from opwright.models.verification import Feeds, Openers, Verification
-from opwright.ops import catalog
 from opwright.report import Change, Declined, Report
-from opwright.rewrites import divergence, plan, targets
-from opwright.rewrites.divergence import Side
+from opwright.rewrites import plan, targets
 from opwright.rewrites.driver import Log
 from opwright.rewrites.lower.types import narrow_types
-from opwright.rewrites.references import find_reference
+from opwright.verification.comparison import Comparison
+from opwright.verification.difference import Tolerance
+from opwright.verification.outcome import Verification
 
 Inputs = Mapping[str, Data] | Sequence[Mapping[str, Data]]
 Shapes = Mapping[str, int | Sequence[int]]
-
-_SECONDS_PER_RUN = 300
 
 
 @dataclass(frozen=True)
@@ -67,8 +58,9 @@ def rewrite(
 
     `target` is a name, the path of a TOML file, or a list of those. `inputs` and `shapes` are as
     for `verify`. Raises IllegalModelError if some node cannot be made to run there, unless
-    `allow_partial` is set, and MismatchError if verification finds a difference. `ignore_padding`
-    says that outputs' padded rows are not read, so a fused model may give zeros there.
+    `allow_partial` is set, MismatchError if verification finds a difference, and UnverifiedError
+    if it finds no input to compare on. `ignore_padding` says that
+    outputs' padded rows are not read, so a fused model may give zeros there.
     """
     if ignore_padding and not fuse:
         raise InputError("--ignore-padding has an effect only with --fuse")
@@ -88,13 +80,18 @@ def rewrite(
         raise IllegalModelError(f"{lines}\nIf they may run elsewhere, give --allow-partial.")
     outcome = Verification("unverified", "verification was turned off")
     if original is not None:
-        must_load = chosen.runs_our_kernels and not illegal
-        candidates = sessions(result) if must_load else sessions_or_reference(result)
         is_narrowed = any(rule == narrow_types.name for rule, _ in log.changes)
-        tolerance = TOLERANCES[FLOAT32] if is_narrowed else None
-        outcome = _compare(original, result, candidates, inputs, shapes, tolerance, ignore_padding)
+        tolerance = Tolerance(by_column=True, narrowed=is_narrowed)
+        outcome = Comparison(original, result, tolerance, ignore_padding).on_inputs(
+            _input_sets(inputs), shapes or {}, must_load=chosen.runs_our_kernels and not illegal
+        )
         if outcome.status == "mismatch":
             raise MismatchError(f"the rewritten model is not the same: {outcome.detail}")
+        if outcome.status == "unverified":
+            raise UnverifiedError(
+                f"the rewritten model could not be checked: {outcome.detail}. "
+                "--no-verify writes it unchecked."
+            )
     report = Report(
         target=chosen.name,
         opset=result.opset_imports[""],
@@ -109,7 +106,10 @@ def rewrite(
         ],
         verification=outcome,
         illegal=illegal,
-        warnings=_remaining(log.wrong, log),
+        warnings=[
+            *_remaining(log.wrong, log),
+            *(f"the result has changed at {fault}" for fault in outcome.changed_results),
+        ],
     )
     return Result(result, report)
 
@@ -128,91 +128,12 @@ def verify(
     `shapes` may pin the shape of an input or the size of a named axis.
     """
     first, second = loading.load(original), loading.load(other)
-    candidates = sessions_or_reference(second)
-    return _compare(first, second, candidates, inputs, shapes, tolerance, ignore_padding)
+    comparison = Comparison(first, second, Tolerance(tolerance, by_column=True), ignore_padding)
+    return comparison.on_inputs(_input_sets(inputs), shapes or {})
 
 
-def sessions_or_reference(model: ir.Model) -> Openers:
-    candidates = sessions(model)
-    try:
-        next(iter(candidates.values()))()
-    except RunError:
-        return {"the ONNX reference": _opener(model, Interpreter, find_reference)}
-    return candidates
-
-
-def _compare(
-    original: ir.Model,
-    result: ir.Model,
-    candidates: Openers,
-    inputs: Inputs,
-    shapes: Shapes | None,
-    tolerance: float | None,
-    ignore_padding: bool,
-) -> Verification:
-    if difference := verification.interface_difference(original.graph, result.graph):
-        return Verification("mismatch", difference)
-    sets = [inputs] if isinstance(inputs, Mapping) else inputs
-    given = [model_inputs.conform(feeds, original.graph) for feeds in sets]
-
-    def sides(feeds: Feeds, oracle: str, candidate: str) -> tuple[Side, Side]:
-        def run_result(model: ir.Model, further: Feeds) -> list[Data]:
-            return {**_oracles(model), **sessions(model)}[candidate]()({**feeds, **further})
-
-        return (original, lambda model, _: _oracles(model)[oracle]()(feeds)), (result, run_result)
-
-    return verification.compare_models(
-        original.graph,
-        _oracles(original),
-        candidates,
-        given,
-        shapes,
-        tolerance,
-        ignore_padding,
-        locate=lambda *case: divergence.locate(*sides(*case), tolerance),
-        agree_at_every_step=lambda *case: divergence.agree_at_every_step(*sides(*case)),
-    )
-
-
-def _oracles(model: ir.Model) -> Openers:
-    return {
-        "onnxruntime": _opener(model, open_runner, False),
-        "the ONNX reference": _opener(model, Interpreter, find_reference),
-        "onnxruntime, node by node": _opener(model, Interpreter, find_reference, True),
-    }
-
-
-def _opener(
-    model: ir.Model, make: Callable[..., runners.Runner], *settings: object
-) -> Callable[[], runners.Runner]:
-    return functools.cache(lambda: repeatable(model, lambda copy: make(copy, *settings)))
-
-
-def sessions(model: ir.Model) -> Openers:
-    """Each way in which a user may run the model."""
-    calls = {node.op_identifier() for node in all_nodes(model)}
-    custom_calls = {call for call in calls if catalog.find(*call[:2])}
-    openers = {}
-    if custom_calls:
-        openers["opwright's kernels"] = _opener(model, open_runner, True)
-    if custom_calls <= model.functions.keys():
-        openers["onnxruntime"] = _opener(model, open_runner, False)
-    return openers
-
-
-def has_custom_ops(model: ir.Model) -> bool:
-    return any(catalog.find(node.domain, node.op_type) for node in all_nodes(model))
-
-
-def open_runner(
-    model: ir.Model, with_kernels: bool = True, timeout_seconds: float | None = _SECONDS_PER_RUN
-) -> runners.OnnxRuntimeRunner:
-    options = runners.quiet_options()
-    if with_kernels:
-        session.register(options)
-    if session.EXTENSIONS_DOMAIN in model.opset_imports:
-        session.register_extensions(options)
-    return runners.OnnxRuntimeRunner(model, options, timeout_seconds)
+def _input_sets(inputs: Inputs) -> Sequence[Mapping[str, Data]]:
+    return [inputs] if isinstance(inputs, Mapping) else inputs
 
 
 def _node_count(model: ir.Model) -> int:

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from opwright.models.verification import Verification
+from opwright.verification.outcome import Verification
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Report:
     illegal: list[str]
     """The nodes that will still not run, which only `allow_partial` lets through."""
     warnings: list[str]
-    """The nodes for which the target is known to give a wrong result."""
+    """The nodes for which the target is known to give a wrong result, or used to."""
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

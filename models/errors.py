@@ -33,6 +33,12 @@ class IllegalModelError(OpwrightError):
     exit_status = 1
 
 
+class UnverifiedError(OpwrightError):
+    """There was no input on which two models could be compared."""
+
+    exit_status = 1
+
+
 class MismatchError(OpwrightError):
     """Two computations that should agree do not."""
 

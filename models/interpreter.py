@@ -1,12 +1,14 @@
 """Running a model node by node, for when onnxruntime cannot load it whole.
 
-Standard nodes run on ONNX's reference evaluator. Control flow is done here, because the
-evaluator's Loop mishandles scan outputs and its functions cannot see foreign ops.
+A standard node runs on onnxruntime if it can, and else on ONNX's reference evaluator. Control flow
+is done here, because the evaluator's Loop mishandles scan outputs and its functions cannot see
+foreign ops.
 """
 
+import contextlib
 import itertools
 from collections import ChainMap
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,17 +30,21 @@ _MOST_LOOP_TURNS = 100_000
 
 
 class Interpreter:
-    """A runner that takes the meaning of foreign nodes from `find_reference`."""
+    """A runner that takes the meaning of foreign nodes from `find_reference`.
+
+    `on_reference` names the first outputs of nodes that onnxruntime is not to be trusted with.
+    """
 
     def __init__(
         self,
         model: ir.Model,
         find_reference: Callable[[ir.Node], NodeReference | None],
-        prefer_onnxruntime: bool = False,
+        on_reference: Collection[str] = (),
     ) -> None:
         self._model = model
         self._find_reference = find_reference
-        self._engines = [evaluate_node, _run_on_onnxruntime][:: -1 if prefer_onnxruntime else 1]
+        self._on_reference = on_reference
+        self._sessions: dict[object, runners.Runner | None] = {}
 
     def __call__(self, feeds: Mapping[str, Data], /) -> list[Data]:
         graph = self._model.graph
@@ -89,13 +95,16 @@ class Interpreter:
     def _run_standard(
         self, node: ir.Node, inputs: list[Any], opsets: Mapping[str, int]
     ) -> list[Any]:
-        try:
-            return self._engines[0](node, inputs, opsets)
-        except Exception as first_error:
-            try:
-                return self._engines[1](node, inputs, opsets)
-            except Exception:
-                raise first_error from None
+        if node.op_type != "Constant" and node.outputs[0].name not in self._on_reference:
+            model, feeds = _single_node_model(node, inputs, opsets)
+            # Equal nodes share a session, unless each has a random generator of its own.
+            key = model.SerializeToString(), "seed" in node.attributes and node.outputs[0].name
+            if key not in self._sessions:
+                self._sessions[key] = _small_session(model)
+            if session := self._sessions[key]:
+                with contextlib.suppress(RunError):
+                    return _spread(node, session(feeds))
+        return evaluate_node(node, inputs, opsets)
 
 
 def _in_float32(
@@ -203,39 +212,47 @@ def evaluate_node(node: ir.Node, inputs: Sequence[Any], opsets: Mapping[str, int
     return _spread(node, evaluator.run(None, feeds))
 
 
-def _run_on_onnxruntime(
-    node: ir.Node, inputs: Sequence[Any], opsets: Mapping[str, int]
-) -> list[Any]:
-    model, feeds = _single_node_model(node, inputs, opsets)
+def _small_session(model: onnx.ModelProto) -> runners.Runner | None:
+    """One of many, so it keeps no threads and no memory. None if the model does not load."""
     options = runners.quiet_options()
-    if node.domain == EXTENSIONS_DOMAIN:
+    options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False
+    if model.graph.node[0].domain == EXTENSIONS_DOMAIN:
         register_extensions(options)
-    return _spread(node, runners.OnnxRuntimeRunner(model, options)(feeds))
+    try:
+        return runners.OnnxRuntimeRunner(model, options)
+    except RunError:
+        return None
 
 
 def _single_node_model(
     node: ir.Node, inputs: Sequence[Any], opsets: Mapping[str, int]
 ) -> tuple[onnx.ModelProto, dict[str, Any]]:
-    given = {value: data for value, data in zip(node.inputs, inputs, strict=True) if value}
-    feeds = {value.name or "": data for value, data in given.items() if data is not None}
-    proto = ir.serde.serialize_node(node)
-    proto.input[:] = [name if name in feeds else "" for name in proto.input]
+    """It holds none of the graph's names, and no size."""
+    given = {f"#in{place}": place for place, data in enumerate(inputs) if data is not None}
+    proto = onnx.helper.make_node(
+        node.op_type,
+        [f"#in{place}" * (data is not None) for place, data in enumerate(inputs)],
+        [f"#out{place}" * bool(value.name) for place, value in enumerate(node.outputs)],
+        domain=node.domain,
+    )
+    proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
     graph = onnx.helper.make_graph(
         [proto],
         "node",
-        [_declare(value, data) for value, data in given.items() if data is not None],
+        [_declare(name, node.inputs[place], inputs[place]) for name, place in given.items()],
         [onnx.helper.make_empty_tensor_value_info(name) for name in proto.output if name],
     )
     imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    feeds = {name: inputs[place] for name, place in given.items()}
     return onnx.helper.make_model(graph, opset_imports=imports, ir_version=10), feeds
 
 
-def _declare(value: ir.Value, data: Data) -> onnx.ValueInfoProto:
+def _declare(name: str, value: ir.Value | None, data: Data) -> onnx.ValueInfoProto:
     code = onnx.helper.np_dtype_to_tensor_dtype
     if isinstance(data, list):
         dtype = data[0].dtype if data else element_type(value) or np.dtype(np.float32)
-        return onnx.helper.make_tensor_sequence_value_info(value.name or "", code(dtype), None)
-    return onnx.helper.make_tensor_value_info(value.name or "", code(data.dtype), data.shape)
+        return onnx.helper.make_tensor_sequence_value_info(name, code(dtype), None)
+    return onnx.helper.make_tensor_value_info(name, code(data.dtype), [None] * data.ndim)
 
 
 def _spread(node: ir.Node, results: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -87,12 +87,18 @@ def read_protobuf(path: Path, is_sequence: bool = False) -> tuple[str, Data]:
     return tensor.name, numpy_helper.to_array(tensor, str(path.parent))
 
 
-def write_outputs(outputs: Mapping[str, Data], path: Path) -> list[Path]:
-    """Write one .npz, or one .npy or .pb per output, numbered if there are several."""
+def write_outputs(
+    outputs: Mapping[str, Data], path: Path, model_files: Collection[Path] = ()
+) -> list[Path]:
+    """Write one .npz, or one .npy or .pb per output, numbered if there are several.
+
+    Nothing is written if that would replace one of `model_files`.
+    """
     suffix = _suffix(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if suffix == ".npz":
+            _spare(model_files, [path])
             _write_archive(flattened(outputs), path)
             return [path]
         leaves = (
@@ -104,6 +110,7 @@ def write_outputs(outputs: Mapping[str, Data], path: Path) -> list[Path]:
         items = outputs if is_whole else flattened(outputs)
         paths = [path.with_stem(f"{path.stem}_{index}") for index in range(len(items))]
         paths = [path] if len(items) == 1 else paths
+        _spare(model_files, paths)
         for (name, data), destination in zip(items.items(), paths, strict=True):
             with files.replacing(destination) as scratch, scratch.open("wb") as file:
                 if isinstance(data, list):
@@ -115,6 +122,12 @@ def write_outputs(outputs: Mapping[str, Data], path: Path) -> list[Path]:
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from error
     return paths
+
+
+def _spare(model_files: Collection[Path], destinations: Sequence[Path]) -> None:
+    for destination in destinations:
+        if destination.exists() and any(map(destination.samefile, model_files)):
+            raise InputError(f"{destination} holds the model; choose another name for the outputs")
 
 
 def _write_archive(arrays: Mapping[str, Array], path: Path) -> None:

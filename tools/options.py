@@ -76,15 +76,16 @@ def given_inputs(sources: Sequence[str] | None, model: Path) -> "list[dict[str, 
 
 
 def inputs_to_try(
-    sources: Sequence[str] | None, shapes: Sequence[str] | None, graph: "ir.Graph"
+    sources: Sequence[str] | None, shapes: Sequence[str] | None, model: "ir.Model"
 ) -> "Iterator[dict[str, Data]]":
     """The user's inputs, or else generated ones, of which a model may refuse the first few."""
-    from opwright.models import inputs, tensor_files
+    from opwright.models import tensor_files
+    from opwright.verification.inputs.trials import trials
 
     if sources:
-        yield tensor_files.read_inputs(sources, graph)
+        yield tensor_files.read_inputs(sources, model.graph)
     else:
-        for trial in inputs.trials(graph, parse_shapes(shapes)):
+        for trial in trials(model, parse_shapes(shapes)):
             yield from trial.feeds()
 
 

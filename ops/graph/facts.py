@@ -38,42 +38,9 @@ LARGEST_CONSTANT = 4096
 _MISDECLARED_OPS = ("SequenceAt", "ConcatFromSequence")
 # The ops that shapes and axes are computed with, whose results are exact on every runtime.
 _FOLDED_OPS = frozenset(
-    [
-        "Abs",
-        "Add",
-        "And",
-        "Cast",
-        "CastLike",
-        "Concat",
-        "ConstantOfShape",
-        "CumSum",
-        "Div",
-        "Equal",
-        "Expand",
-        "Gather",
-        "Greater",
-        "GreaterOrEqual",
-        "Identity",
-        "Less",
-        "LessOrEqual",
-        "Max",
-        "Min",
-        "Mod",
-        "Mul",
-        "Neg",
-        "Not",
-        "Or",
-        "Range",
-        "Reshape",
-        "Slice",
-        "Sqrt",
-        "Squeeze",
-        "Sub",
-        "Tile",
-        "Unsqueeze",
-        "Where",
-        "Xor",
-    ]
+    """Abs Add And Cast CastLike Concat ConstantOfShape CumSum Div Equal Expand Gather Greater
+    GreaterOrEqual Identity Less LessOrEqual Max Min Mod Mul Neg Not Or Range Reshape Slice
+    Sqrt Squeeze Sub Tile Unsqueeze Where Xor""".split()
 )
 
 
@@ -190,6 +157,11 @@ class Facts:
         self._remember(value)
         value.type, value.shape, value.const_value = source.type, source.shape, source.const_value
         self.reconsider_readers(value)
+
+    def elements_of(self, value: ir.Value) -> Sequence[int | ir.SymbolicDim] | None:
+        """The elements of a short vector of sizes, as far as inference has followed them."""
+        elements: Sequence[int | ir.SymbolicDim] | None = self._context.get_symbolic_value(value)
+        return elements
 
     def declared_type_and_shape(
         self, value: ir.Value

@@ -32,24 +32,24 @@ _CARRIERS = (dtypes.INT32, dtypes.UINT32, dtypes.INT64, dtypes.FLOAT32, dtypes.F
 
 # These would compute something else in another type.
 _TYPE_BOUND = frozenset(
-    "BitCast CastLike Constant DequantizePacked Pack QLinearConv QLinearMatMul Unpack".split()  # noqa: SIM905
+    "BitCast CastLike Constant DequantizePacked Pack QLinearConv QLinearMatMul Unpack".split()
 )
 # These only move or match values, so any type that tells those apart will do.
 _MOVING = frozenset(
     """CenterCropPad Compress Concat ConstantOfShape DepthToSpace Equal Expand EyeLike Flatten
     Gather GatherElements GatherND NonZero OneHot Pad Reshape ReverseSequence Shape Size Slice
-    SpaceToDepth Split Squeeze TensorScatter Tile Transpose Trilu Unsqueeze Where""".split()  # noqa: SIM905
+    SpaceToDepth Split Squeeze TensorScatter Tile Transpose Trilu Unsqueeze Where""".split()
 )
 _SCATTERING = frozenset(["Scatter", "ScatterElements", "ScatterND"])
 # These also put values in order, so the type must hold the values themselves.
 _ORDERING = frozenset(
     """ArgMax ArgMin Clip Greater GreaterOrEqual Less LessOrEqual Max MaxPool Min ReduceMax
-    ReduceMin Relu Sign TopK Unique""".split()  # noqa: SIM905
+    ReduceMin Relu Sign TopK Unique""".split()
 )
 # In a wider integer type, these give the same low bits.
 _WRAPPING = frozenset(
     """Abs Add BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CumProd CumSum Div Einsum MatMul Mod Mul
-    Neg PRelu Range ReduceL1 ReduceProd ReduceSum ReduceSumSquare Sub""".split()  # noqa: SIM905
+    Neg PRelu Range ReduceL1 ReduceProd ReduceSum ReduceSumSquare Sub""".split()
 )
 _TYPE_ATTRIBUTES = ("dtype", "output_dtype")
 

@@ -6,9 +6,9 @@ import pytest
 
 import opwright
 from opwright.models import loading
-from opwright.pipeline import open_runner
 from opwright.tools.benchmarks import pretrained
 from tests.support import assert_same, op_types
+from opwright.verification.running import open_runner
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 pytest.importorskip("transformers")

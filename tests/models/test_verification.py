@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import opwright
-from opwright.models.compare import first_difference
+from opwright.verification.difference import first_difference
 from tests.support import parse
 
 ONES = np.ones(3, np.float32)

@@ -15,6 +15,8 @@ from opwright.tools.benchmarks.masks import padded_lengths
 
 EXPORTERS = ("dynamo", "torchscript")
 _TOKENS = {0: "batch", 1: "tokens"}
+_IMAGE_BATCH = {"pixel_values": {0: "batch"}}
+_SAMPLES_PER_FRAME = 320
 _GPT2_LAYERS, _GPT2_HEADS, _GPT2_HEAD_SIZE = 6, 12, 64
 
 
@@ -27,6 +29,10 @@ def text_inputs(batch: int, length: int, padded: bool = True) -> dict[str, Array
 
 def _noise(*shape: int) -> Array:
     return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def _images(batch: int, length: int) -> dict[str, Array]:
+    return {"pixel_values": _noise(batch, 3, 224, 224)}
 
 
 def _decoding_inputs(batch: int, length: int) -> dict[str, Array]:
@@ -120,31 +126,69 @@ MODELS = {
         },
         {"input_features": {0: "batch"}},
     ),
-    "vit": Pretrained(
-        "google/vit-base-patch16-224",
-        12,
-        lambda batch, length: {"pixel_values": _noise(batch, 3, 224, 224)},
-        {"pixel_values": {0: "batch"}},
+    "whisper-encoder": Pretrained(
+        "openai/whisper-tiny",
+        4,
+        lambda batch, length: {"input_features": _noise(batch, 80, 3000)},
+        {"input_features": {0: "batch"}},
+        lambda model, input_features: model.encoder(input_features)[0],
     ),
+    "vit": Pretrained("google/vit-base-patch16-224", 12, _images, _IMAGE_BATCH),
+    "dinov2": Pretrained("facebook/dinov2-small", 12, _images, _IMAGE_BATCH),
+    "resnet": Pretrained(
+        "microsoft/resnet-50",
+        0,
+        _images,
+        _IMAGE_BATCH,
+        auto_class="AutoModelForImageClassification",
+    ),
+    "wav2vec2": Pretrained(
+        "facebook/wav2vec2-base-960h",
+        12,
+        lambda batch, length: {"input_values": _noise(batch, _SAMPLES_PER_FRAME * length)},
+        {"input_values": {0: "batch", 1: "samples"}},
+        auto_class="AutoModelForCTC",
+    ),
+    "bert": Pretrained("google-bert/bert-base-uncased", 12),
+    "e5": Pretrained("intfloat/e5-small-v2", 12),
 }
 
 
-def exported(name: str, exporter: str = "dynamo", attention: str | None = None) -> Path:
-    """The model as one of torch's exporters writes it. `attention` may be "eager" or "sdpa"."""
+def cached(name: str, write: Callable[[Path], object]) -> Path:
+    """The model file of this name, which `write` makes the first time."""
     folder = Path(os.environ.get("OPWRIGHT_MODELS_DIR") or platformdirs.user_cache_dir("opwright"))
-    path = folder / f"{'-'.join(filter(None, (name, exporter, attention)))}.onnx"
+    path = folder / f"{name}.onnx"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with files.replacing(path) as scratch:
-            _export(MODELS[name], exporter, attention, scratch)
+            write(scratch)
     return path
 
 
-def _export(model: Pretrained, exporter: str, attention: str | None, path: Path) -> None:
+def exported(
+    name: str, exporter: str = "dynamo", attention: str | None = None, all_dynamic: bool = False
+) -> Path:
+    """The model as one of torch's exporters writes it.
+
+    `attention` may be "eager" or "sdpa". `all_dynamic` declares every axis of every input dynamic,
+    as optimum does, though the model may take only one size there.
+    """
+    file = "-".join(filter(None, (name, exporter, attention, "dynamic" * all_dynamic)))
+    return cached(file, lambda path: _export(MODELS[name], exporter, attention, all_dynamic, path))
+
+
+def _export(
+    model: Pretrained, exporter: str, attention: str | None, all_dynamic: bool, path: Path
+) -> None:
     import torch
 
     example = model.inputs(2, 16)
     axes = {name: (model.axes or {}).get(name, _TOKENS) for name in example}
+    if all_dynamic:
+        axes = {
+            name: {axis: axes[name].get(axis, f"{name}_{axis}") for axis in range(array.ndim)}
+            for name, array in example.items()
+        }
     options: dict[str, Any] = {"dynamo": False, "dynamic_axes": axes, "opset_version": 17}
     if exporter == "dynamo":
         options = {"dynamic_shapes": (tuple(axes.values()),), "external_data": False}

@@ -16,20 +16,20 @@ def main(
     ops: options.Ops = None,
 ) -> None:
     """Time models side by side, on stock onnxruntime and with opwright's kernels."""
-    from opwright import pipeline
     from opwright.models import loading
     from opwright.models.errors import RunError
     from opwright.tools.benchmarks import contenders, timing
+    from opwright.verification import running
 
     loaded = {path: loading.load(path) for path in models}
     entrants: dict[tuple[Path, str], timing.Contender] = {}
     refusals = []
     feeds = None
     for path, model in loaded.items():
-        for runtime in ("onnxruntime", "opwright")[: 1 + pipeline.has_custom_ops(model)]:
+        for runtime in ("onnxruntime", "opwright")[: 1 + running.has_custom_ops(model)]:
             try:
-                runner = pipeline.open_runner(model, with_kernels=runtime == "opwright")
-                attempts = options.inputs_to_try(inputs, shape, model.graph)
+                runner = running.open_runner(model, with_kernels=runtime == "opwright")
+                attempts = options.inputs_to_try(inputs, shape, model)
                 feeds, _ = options.first_accepted(runner, attempts if feeds is None else [feeds])
             except RunError as error:
                 refusals.append(f"{path} does not run on {runtime}: {error}")

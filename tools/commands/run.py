@@ -17,16 +17,17 @@ def main(
     ops: options.Ops = None,
 ) -> None:
     """Run a model on onnxruntime with opwright's kernels."""
-    from opwright import pipeline
-    from opwright.models import dtypes, loading, tensor_files
+    from opwright.models import data_files, dtypes, loading, tensor_files
+    from opwright.verification import running
 
     with console.working(f"Running {model.name}"):
         loaded = loading.load(model)
-        runner = pipeline.open_runner(loaded, timeout_seconds=None)
-        attempts = options.inputs_to_try(inputs, shape, loaded.graph)
+        runner = running.open_runner(loaded, timeout_seconds=None)
+        attempts = options.inputs_to_try(inputs, shape, loaded)
         _, results = options.first_accepted(runner, attempts)
     outputs = dict(zip((value.name or "" for value in loaded.graph.outputs), results, strict=True))
-    written = tensor_files.write_outputs(outputs, output) if output else []
+    model_files = {model, *(Path(each.path) for each in data_files.external_tensors(loaded))}
+    written = tensor_files.write_outputs(outputs, output, model_files) if output else []
     summaries = [
         {"name": name, "dtype": dtypes.name_of(array.dtype), "shape": list(array.shape)}
         for name, array in tensor_files.flattened(outputs).items()

@@ -34,7 +34,7 @@ _KEEP_PARAMETERS = frozenset(
     split_with_sizes squeeze t tensor_split transpose unbind unflatten unsqueeze view view_as vsplit
     Expand Flatten Gather Identity Reshape SequenceAt Slice Split Squeeze Transpose Unsqueeze
     getitem swapaxes unsafe_chunk unsafe_split unsafe_view prim::ListUnpack
-    """.split()  # noqa: SIM905
+    """.split()
 )
 # Ops whose results are not quantized.
 _DROP_PARAMETERS = frozenset(

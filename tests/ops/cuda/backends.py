@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from opwright.models.compare import TOLERANCES
 from opwright.ops import catalog
 from opwright.ops.cuda import Buffer, Context
 from opwright.ops.cuda.compilation import specialize
 from opwright.ops.cuda.context import host_inputs, run_kernel
 from opwright.ops.record import DOMAIN, NUM_OUTPUTS
+from opwright.verification.difference import TOLERANCES
 from tests.ops.cuda.hard_cases import HARD_CASES
 from tests.support import assert_same
 

@@ -3,7 +3,7 @@ import onnxruntime
 import pytest
 
 import opwright
-from opwright.pipeline import open_runner
+from opwright.verification.running import open_runner
 from tests.support import (
     assert_same,
     kernels_that_ran,

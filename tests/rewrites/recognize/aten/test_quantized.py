@@ -10,7 +10,7 @@ import torch
 
 import opwright
 from opwright.models.errors import IllegalModelError
-from opwright.pipeline import open_runner
+from opwright.verification.running import open_runner
 from tests.support import assert_same, op_types, parse
 
 pytestmark = [

@@ -1,0 +1,1 @@
+"""Generating inputs that a model accepts and that exercise it."""

@@ -1,0 +1,82 @@
+"""The ways to run a model, and which of them tells the truth about an original."""
+
+import functools
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from opwright import session
+from opwright.models import runners
+from opwright.models.graphs import all_nodes, describe, nested_graphs
+from opwright.models.interpreter import Interpreter
+from opwright.models.runners import Runner
+from opwright.ops import catalog
+from opwright.rewrites.references import find_reference
+from opwright.rewrites.targets import faults
+from opwright.verification.inferred import infer_everything
+from opwright.verification.randomness import repeatable
+
+_SECONDS_PER_RUN = 300
+
+
+@dataclass(frozen=True)
+class Engine:
+    """One way to run models."""
+
+    name: str
+    _open: Callable[[ir.Model], Runner]
+
+    def open(self, model: ir.Model) -> Runner:
+        """Raises RunError if the model does not load."""
+        return repeatable(model, self._open)
+
+
+def open_runner(
+    model: ir.Model, with_kernels: bool = True, timeout_seconds: float | None = _SECONDS_PER_RUN
+) -> runners.OnnxRuntimeRunner:
+    options = runners.quiet_options()
+    if with_kernels:
+        session.register(options)
+    if session.EXTENSIONS_DOMAIN in model.opset_imports:
+        session.register_extensions(options)
+    return runners.OnnxRuntimeRunner(model, options, timeout_seconds)
+
+
+STOCK = Engine("onnxruntime", functools.partial(open_runner, with_kernels=False))
+KERNELS = Engine("opwright's kernels", open_runner)
+
+
+def node_by_node(on_reference: Collection[str] = ()) -> Engine:
+    """The reference takes the nodes that onnxruntime cannot, and those with the named outputs."""
+    return Engine(
+        "the ONNX reference", lambda model: Interpreter(model, find_reference, on_reference)
+    )
+
+
+def has_custom_ops(model: ir.Model) -> bool:
+    return any(catalog.find(node.domain, node.op_type) for node in all_nodes(model))
+
+
+def users_engines(model: ir.Model) -> list[Engine]:
+    """Each way in which a user may run the model."""
+    custom = [node for node in all_nodes(model) if catalog.find(node.domain, node.op_type)]
+    has_bodies = all(node.op_identifier() in model.functions for node in custom)
+    return [KERNELS] * bool(custom) + [STOCK] * has_bodies
+
+
+def mended_faults(original: ir.Model, other: ir.Model) -> dict[str, str]:
+    """onnxruntime's known faults that only the original meets, by the first output of the node."""
+    before = _known_faults(original)
+    after = _known_faults(other) if before else {}
+    return {name: fault for name, fault in before.items() if name not in after}
+
+
+def _known_faults(model: ir.Model) -> dict[str, str]:
+    graph = infer_everything(model.clone()).model.graph
+    return {
+        node.outputs[0].name or "": f"{describe(node)}: {fault}"
+        for inner in nested_graphs(graph)
+        for node in inner
+        if (fault := faults.find("onnxruntime", node))
+    }
