@@ -110,7 +110,29 @@ def _shares_angles_across_a_batch(node: ir.Node) -> bool:
     return has_one_row and _size(_input(node, 0), 0) != 1
 
 
+def is_swallowed_by_a_layer_norm(cast: ir.Node) -> bool:
+    """onnxruntime fuses a spelled-out layer norm with the Cast before it, whatever its types."""
+    source, result = element_type(_input(cast, 0)), element_type(cast.outputs[0])
+    opset = cast.graph.opset_imports.get("", 17) if cast.graph else 17
+    # Before ONNX had the op, onnxruntime's own took a mix of these two.
+    if source == result or (opset < 17 and {source, result} == {dtypes.FLOAT16, dtypes.FLOAT32}):
+        return False
+    if sorted(map(op_name, cast.outputs[0].consumers())) != ["ReduceMean", "Sub"]:
+        return False
+    nodes = [cast]
+    for op in ("ReduceMean", "Sub", "Pow", "ReduceMean", "Add", "Sqrt", "Div", "Mul", "Add"):
+        readers = (reader for node in nodes for reader in node.outputs[0].consumers())
+        nodes = [reader for reader in readers if op_name(reader) == op]
+    return bool(nodes)
+
+
 FAULTS = (
+    Fault(
+        "onnxruntime",
+        ("Cast",),
+        is_swallowed_by_a_layer_norm,
+        "onnxruntime fails while it fuses this Cast into the layer norm that follows",
+    ),
     Fault(
         "onnxruntime",
         ("RotaryEmbedding",),
