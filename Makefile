@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-hosts test-long test-cuda lint format bench bench-cuda conformance table clean
+.PHONY: demo test test-slow test-hosts test-long test-cuda lint format bench bench-cuda mutants conformance table clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -54,6 +54,9 @@ bench: $(VENV)/has-bench
 
 bench-cuda: $(VENV)/has-cuda-test
 	$(BIN)/python -m opwright.tools.benchmarks.cuda
+
+mutants: $(VENV)/has-mutants
+	$(BIN)/python -m opwright.tools.mutants $(MODELS)
 
 RUNTIMES ?= cpu openvino
 conformance: $(VENV)/has-conformance

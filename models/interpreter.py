@@ -20,7 +20,7 @@ from opwright.models import runners
 from opwright.models.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, Data
 from opwright.models.errors import RunError
 from opwright.models.extensions import EXTENSIONS_DOMAIN, register_extensions
-from opwright.models.graphs import describe, element_type, subgraphs, to_array
+from opwright.models.graphs import describe, element_type, op_name, subgraphs, to_array
 
 # Takes a node and its inputs, with None for absent ones, and returns its outputs.
 NodeReference: TypeAlias = Callable[[ir.Node, Sequence[Any]], Sequence[Any]]
@@ -95,7 +95,8 @@ class Interpreter:
     def _run_standard(
         self, node: ir.Node, inputs: list[Any], opsets: Mapping[str, int]
     ) -> list[Any]:
-        if node.op_type != "Constant" and node.outputs[0].name not in self._on_reference:
+        is_trusted = op_name(node) != "Constant" and node.outputs[0].name not in self._on_reference
+        if is_trusted and not _has_metadata(inputs):
             model, feeds = _single_node_model(node, inputs, opsets)
             # Equal nodes share a session, unless each has a random generator of its own.
             key = model.SerializeToString(), "seed" in node.attributes and node.outputs[0].name
@@ -105,6 +106,13 @@ class Interpreter:
                 with contextlib.suppress(RunError):
                     return _spread(node, session(feeds))
         return evaluate_node(node, inputs, opsets)
+
+
+def _has_metadata(data: Any) -> bool:
+    """The references of quantized ATen nodes hand on scales in a dtype, where NumPy keeps them."""
+    if isinstance(data, list):
+        return any(map(_has_metadata, data))
+    return isinstance(data, np.ndarray) and data.dtype.metadata is not None
 
 
 def _in_float32(
@@ -212,6 +220,13 @@ def evaluate_node(node: ir.Node, inputs: Sequence[Any], opsets: Mapping[str, int
     return _spread(node, evaluator.run(None, feeds))
 
 
+def run_on_onnxruntime(
+    node: ir.Node, inputs: Sequence[Any], opsets: Mapping[str, int]
+) -> list[Any]:
+    model, feeds = _single_node_model(node, inputs, opsets)
+    return _spread(node, runners.OnnxRuntimeRunner(model)(feeds))
+
+
 def _small_session(model: onnx.ModelProto) -> runners.Runner | None:
     """One of many, so it keeps no threads and no memory. None if the model does not load."""
     options = runners.quiet_options()
@@ -229,6 +244,7 @@ def _single_node_model(
 ) -> tuple[onnx.ModelProto, dict[str, Any]]:
     """It holds none of the graph's names, and no size."""
     given = {f"#in{place}": place for place, data in enumerate(inputs) if data is not None}
+    values = dict(enumerate(node.inputs))
     proto = onnx.helper.make_node(
         node.op_type,
         [f"#in{place}" * (data is not None) for place, data in enumerate(inputs)],
@@ -239,7 +255,7 @@ def _single_node_model(
     graph = onnx.helper.make_graph(
         [proto],
         "node",
-        [_declare(name, node.inputs[place], inputs[place]) for name, place in given.items()],
+        [_declare(name, values.get(place), inputs[place]) for name, place in given.items()],
         [onnx.helper.make_empty_tensor_value_info(name) for name in proto.output if name],
     )
     imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]

@@ -27,6 +27,7 @@ from opwright.verification.difference import (
 )
 from opwright.verification.inputs.sizes import Pins
 from opwright.verification.inputs.trials import Purpose, advice, trials
+from opwright.verification.inputs.values import Floats
 from opwright.verification.outcome import (
     Divergence,
     Verification,
@@ -167,6 +168,9 @@ class Comparison:
                 continue
             if trial.purpose is Purpose.SPARE_VALUES and self._varied.issuperset(self._names):
                 continue
+            if self.tolerance.narrowed and trial.floats is Floats.LARGE:
+                # Whoever allows 32 bits says that the values fit them.
+                trial = dataclasses.replace(trial, floats=Floats.NORMAL)
             try:
                 self._compare_first_accepted(truth, trial.feeds(), may_refuse)
             except InputError as error:  # an input that cannot be generated

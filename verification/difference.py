@@ -18,6 +18,7 @@ TOLERANCES = {
 }
 # One last bit. The usual tolerances of these types would hide an error of 1% in every step.
 _ONE_STEP_TOLERANCES = {dtypes.FLOAT16: 2**-10, dtypes.BFLOAT16: 2**-7}
+_LAST_BIT = 2**-23
 _SCALE_SAMPLE_SIZE = 1 << 16
 # Below this share of the tensor's typical value, a column is as good as zero.
 _SMALLEST_COLUMN_SCALE = 1e-4
@@ -181,8 +182,11 @@ def _typical_magnitudes(magnitudes: Array, by_column: bool) -> Array:
     sample = magnitudes.reshape(-1)[:: magnitudes.size // _SCALE_SAMPLE_SIZE | 1]
     distinct = np.unique(sample[sample != 0])
     typical = np.asarray(distinct[(distinct.size - 1) // 2] if distinct.size else 0)
-    scale = typical
-    for axis, columns in enumerate(magnitudes.shape if by_column else ()):
+    if not by_column:
+        return typical
+    # Most of a peaked softmax is far below one last bit of its peak, and may be flushed to zero.
+    scale = typical = np.maximum(typical, _LAST_BIT * min(magnitudes.max(), 1))
+    for axis, columns in enumerate(magnitudes.shape):
         others = tuple(each for each in range(magnitudes.ndim) if each != axis)
         # Of many short columns, one may be this much smaller than the rest by chance alone.
         chance = columns ** (2 * columns / magnitudes.size)

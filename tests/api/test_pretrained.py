@@ -7,8 +7,8 @@ import pytest
 import opwright
 from opwright.models import loading
 from opwright.tools.benchmarks import pretrained
-from tests.support import assert_same, op_types
 from opwright.verification.running import open_runner
+from tests.support import assert_same, op_types
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 pytest.importorskip("transformers")

@@ -19,6 +19,8 @@ Feeds = dict[str, Array]
 _CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CHAT_LAYERS, _CHAT_KEY_HEADS, _CHAT_HEAD_SIZE = 30, 3, 64
 _BUILD_SECONDS = 900
+_PROMPT_LENGTH = 300
+_FEW = 12
 _PROSE = (
     "The ferry left the harbour at six, an hour late, because fog had settled on the estuary. "
     "Most passengers stayed below with their coffee. A few stood at the rail and watched the "
@@ -33,6 +35,8 @@ class Subject:
     path: Callable[[], Path]
     inputs: Callable[[Path], list[Feeds]]
     """Owes nothing to the inputs that verification generates."""
+    defects: int = 30
+    """How many to plant. Fewer in a large model, which takes long to load."""
 
 
 def _tokens(repository: str, batch: int, length: int) -> Array:
@@ -80,10 +84,11 @@ def _decoding(
     def inputs(path: Path) -> list[Feeds]:
         import onnxruntime
 
-        tokens = _tokens(repository, 1, 61)
-        prompt = {"input_ids": tokens[:, :-1], "attention_mask": np.ones((1, 60), np.int64)} | empty
+        tokens = _tokens(repository, 1, _PROMPT_LENGTH + 1)
+        mask = np.ones_like(tokens)
+        prompt = {"input_ids": tokens[:, :-1], "attention_mask": mask[:, :-1]} | empty
         _, *present = onnxruntime.InferenceSession(path).run(None, prompt)
-        step = {"input_ids": tokens[:, -1:], "attention_mask": np.ones((1, 61), np.int64)}
+        step = {"input_ids": tokens[:, -1:], "attention_mask": mask}
         return [prompt, step | to_past(present)]
 
     return inputs
@@ -140,7 +145,7 @@ SUBJECTS = {
     "minilm-int4": Subject(lambda: cached("minilm-int4", _in_four_bits), _SENTENCES),
     "e5-int8": Subject(lambda: cached("e5-int8", _quantized_e5), _text("e5")),
     "cross-encoder": Subject(lambda: exported("cross-encoder"), _text("cross-encoder")),
-    "bert": Subject(lambda: exported("bert", "torchscript"), _text("bert")),
+    "bert": Subject(lambda: exported("bert", "torchscript"), _text("bert"), _FEW),
     "distilgpt2": Subject(
         lambda: exported("distilgpt2-cache"),
         _decoding(
@@ -148,6 +153,7 @@ SUBJECTS = {
             {"past": MODELS["distilgpt2-cache"].inputs(1, 0)["past"]},
             lambda present: {"past": np.stack(present)},
         ),
+        _FEW,
     ),
     "smollm2-int4": Subject(
         lambda: cached("smollm2-int4", _chat_model),
@@ -156,12 +162,13 @@ SUBJECTS = {
             dict.fromkeys(_CHAT_CACHES, _NO_CHAT_CACHE),
             lambda present: dict(zip(_CHAT_CACHES, present, strict=True)),
         ),
+        _FEW,
     ),
-    "vit": Subject(lambda: _all_dynamic("vit"), _PHOTOGRAPH),
+    "vit": Subject(lambda: _all_dynamic("vit"), _PHOTOGRAPH, _FEW),
     "dinov2": Subject(lambda: _all_dynamic("dinov2"), _PHOTOGRAPH),
     "resnet": Subject(lambda: _all_dynamic("resnet"), _PHOTOGRAPH),
     "whisper": Subject(
-        lambda: _all_dynamic("whisper-encoder"), _signal("input_features", 1, 80, 3000)
+        lambda: _all_dynamic("whisper-encoder"), _signal("input_features", 1, 80, 3000), _FEW
     ),
-    "wav2vec2": Subject(lambda: _all_dynamic("wav2vec2"), _signal("input_values", 1, 32000)),
+    "wav2vec2": Subject(lambda: _all_dynamic("wav2vec2"), _signal("input_values", 1, 32000), _FEW),
 }

@@ -27,8 +27,8 @@ _USUAL = (
     ((3, 12, 6, 4, 8), Floats.NORMAL, Masks.PADDED_RIGHT),
     ((2, 9, 4, 5, 6), Floats.LARGE, Masks.PADDED_LEFT),
     ((1,), Floats.NORMAL, Masks.FULL),
-    ((6,), Floats.NORMAL, Masks.PADDED_LEFT),
-    ((2, 37, 9, 4, 3), Floats.NORMAL, Masks.SCATTERED),
+    ((6,), Floats.NORMAL, Masks.SCATTERED),
+    ((2, 37, 9, 4, 3), Floats.NORMAL, Masks.PADDED_LEFT),
 )
 # For models whose demands inference cannot follow.
 _SPARE_SIZES = (

@@ -101,6 +101,9 @@ class Filler:
             kept = np.arange(shape[-1]) < self._random.integers(1, shape[-1], (*shape[:-1], 1))
             return np.asarray(kept if self.masks is Masks.PADDED_RIGHT else kept[..., ::-1].copy())
         mask = self._random.random(shape) < 0.5
+        rows = mask.reshape(-1, shape[-1])
+        if len(rows) >= 4:  # a row with nothing left is a special case of every attention kernel
+            rows[1], rows[2] = False, True
         mask.flat[0], mask.flat[-1] = True, False
         return mask
 

@@ -32,7 +32,7 @@ _ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}
 # Each value that these give is zero or one of their float inputs'.
 _SELECTING = frozenset(
     """Concat Expand Flatten Gather GatherElements GatherND Identity MaskedFill Max Min Pad Reshape
-    Slice Split Squeeze Tile Transpose Trilu Unsqueeze Where""".split()  # noqa: SIM905
+    Slice Split Squeeze Tile Transpose Trilu Unsqueeze Where""".split()
 )
 
 

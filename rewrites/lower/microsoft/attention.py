@@ -1,8 +1,14 @@
 """Attention and MultiHeadAttention, as onnxruntime's CPU kernels compute them."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 import onnx_ir as ir
 
 from opwright.models import dtypes
+from opwright.models.dtypes import Array
+from opwright.models.interpreter import run_on_onnxruntime
 from opwright.ops.graph.builder import Decline, Value
 from opwright.rewrites.lower.microsoft.coverage import Attributes, lowering
 from opwright.rewrites.lower.standard import attention_core as core
@@ -35,7 +41,22 @@ def microsoft_attention(g: Site, node: ir.Node, given: Attributes) -> Replacemen
     return outputs_for(node, output, present)
 
 
-@lowering("MultiHeadAttention")
+def _on_the_unpacked_kernel(node: ir.Node, inputs: Sequence[Any]) -> list[Any]:
+    """onnxruntime's CPU kernel takes no packed layout, but gives the meaning of one."""
+    padded: list[Any] = [*inputs, *[None] * (3 - len(inputs))]
+    query, key, value, *rest = padded
+
+    def parts(packed: Array) -> list[Array]:
+        return [part.reshape(*packed.shape[:2], -1) for part in np.moveaxis(packed, 3, 0)]
+
+    if query.ndim == 5:
+        query, key, value = parts(query)
+    elif key is not None and key.ndim == 5:
+        key, value = parts(key)
+    return run_on_onnxruntime(node, [query, key, value, *rest], {"": 17, node.domain: 1})
+
+
+@lowering("MultiHeadAttention", reference=_on_the_unpacked_kernel)
 def microsoft_multi_head_attention(g: Site, node: ir.Node, given: Attributes) -> Replacement:
     """Write MultiHeadAttention, in any of its layouts, in standard ONNX."""
     (first,) = operands(node, 1)

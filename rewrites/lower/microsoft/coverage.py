@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
+from opwright.models.interpreter import NodeReference
 from opwright.ops.graph.builder import Decline
 from opwright.rewrites.lower.standard.reading import settings
 from opwright.rewrites.rule import Replacement, Rule, Site, Stage, rule
@@ -141,7 +142,7 @@ COVERAGE = {
 }
 
 
-def lowering(*op_types: str) -> Callable[[Lowering], Rule]:
+def lowering(*op_types: str, reference: NodeReference | None = None) -> Callable[[Lowering], Rule]:
     """Make a rule of a function that gets only covered nodes, with their attributes."""
 
     def make(lower: Lowering) -> Rule:
@@ -149,6 +150,7 @@ def lowering(*op_types: str) -> Callable[[Lowering], Rule]:
         def apply(g: Site, node: ir.Node) -> Replacement:
             return lower(g, node, COVERAGE[node.op_type].checked_attributes(node))
 
-        return rule(Stage.LOWER, *(f"{DOMAIN}::{op_type}" for op_type in op_types))(apply)
+        roots = (f"{DOMAIN}::{op_type}" for op_type in op_types)
+        return rule(Stage.LOWER, *roots, reference=reference)(apply)
 
     return make

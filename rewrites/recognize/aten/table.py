@@ -51,7 +51,7 @@ _NO_EFFECT = frozenset(
     """
     copy cudnn_enable cudnn_enabled device implicit memory_format momentum non_blocking output_size
     path pin_memory scale_grad_by_freq sparse sparse_grad
-    """.split()  # noqa: SIM905
+    """.split()
 )
 
 

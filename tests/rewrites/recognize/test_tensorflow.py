@@ -80,7 +80,8 @@ def test_generated_inputs_verify_a_sparse_model():
 )
 def test_the_decomposition_of_fill_empty_rows_raises(change, message):
     feeds, expected = fill_example()
-    result = opwright.rewrite(model_of("SparseFillEmptyRows", feeds, expected, ranks=False))
+    model = model_of("SparseFillEmptyRows", feeds, expected, ranks=False)
+    result = opwright.rewrite(model, inputs=feeds)
     with pytest.raises(RunError, match=message):
         run_stock(result, feeds | change)
 

@@ -24,7 +24,7 @@ from tests.support import assert_same, from_torch, parse, run_stock
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 ATEN = "org.pytorch.aten"
-SCALAR_TYPES = "uint8 int8 int16 int32 int64 float16 float32 float64".split()  # noqa: SIM905
+SCALAR_TYPES = "uint8 int8 int16 int32 int64 float16 float32 float64".split()
 CODES = {getattr(torch, name): code for code, name in enumerate(SCALAR_TYPES)} | {
     **{torch.bool: 11, torch.qint8: 12, torch.quint8: 13, torch.bfloat16: 15, torch.strided: 0}
 }

@@ -67,13 +67,10 @@ def test_indices_stay_inside_their_table():
     assert opwright.verify(model, other).status == "mismatch"
 
 
-def test_a_model_that_takes_no_generated_input_is_unverified_until_inputs_are_given():
+def test_a_size_follows_from_a_reshape():
     model = parse("""g (float[n] x) => (float[13, 17] y) <int64[2] shape = {13, 17}> {
         y = Reshape(x, shape) }""")
-    outcome = opwright.rewrite(model).report.verification
-    assert outcome.status == "unverified"
-    assert "does not run on any generated input" in outcome.detail
-    assert opwright.rewrite(model, inputs={"x": np.ones(221, np.float32)}).report.verification
+    assert opwright.rewrite(model).report.verification.input_shapes == [{"x": [221]}] * 3
 
 
 def test_other_names_are_a_mismatch():
