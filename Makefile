@@ -8,11 +8,11 @@ export ORT_DISABLE_TELEMETRY := 1
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/has-base: pyproject.toml ops/runtime/entry.c | $(BIN)/python
+$(VENV)/has-base: pyproject.toml ops/bridge/entry.c | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-$(VENV)/has-%: pyproject.toml ops/runtime/entry.c | $(BIN)/python
+$(VENV)/has-%: pyproject.toml ops/bridge/entry.c | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@
 
@@ -41,7 +41,7 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build/linked && mkdir -p build/linked/opwright
-	cd build/linked/opwright && ln -s ../../../api/*.py $(addprefix ../../../,models ops rewrites tools verification) .
+	cd build/linked/opwright && ln -s ../../../api/*.py $(addprefix ../../../,export graph models ops rewrites tools verification) .
 	cd build/linked && $(abspath $(BIN))/mypy --strict --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p opwright
 	cd build/linked && $(abspath $(BIN))/lint-imports --config ../../pyproject.toml --no-cache
 

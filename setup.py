@@ -4,7 +4,7 @@ from setuptools import Extension, setup
 
 setup(
     ext_modules=[
-        Extension("opwright.ops.runtime._entry", ["ops/runtime/entry.c"], py_limited_api=True)
+        Extension("opwright.ops.bridge._entry", ["ops/bridge/entry.c"], py_limited_api=True)
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

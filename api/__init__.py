@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from opwright.conformance import check_op as check_op
-    from opwright.export import export_paddle as export_paddle
-    from opwright.export import export_torch as export_torch
+    from opwright.exporting import export_paddle as export_paddle
+    from opwright.exporting import export_torch as export_torch
+    from opwright.graph.builder import Decline as Decline
     from opwright.legality import check as check
     from opwright.models.errors import DefinitionError as DefinitionError
     from opwright.models.errors import IllegalModelError as IllegalModelError
@@ -14,16 +14,20 @@ if TYPE_CHECKING:
     from opwright.models.errors import MismatchError as MismatchError
     from opwright.models.errors import OpwrightError as OpwrightError
     from opwright.models.errors import UnverifiedError as UnverifiedError
+    from opwright.op_check import check_op as check_op
     from opwright.ops.define import define_op as define_op
     from opwright.ops.record import Sample as Sample
     from opwright.ops.record import Scalar as Scalar
     from opwright.pipeline import rewrite as rewrite
     from opwright.pipeline import verify as verify
+    from opwright.rewrites.engine.rule import Stage as Stage
+    from opwright.rewrites.engine.rule import rule as rule
     from opwright.session import InferenceSession as InferenceSession
     from opwright.session import register as register
 
 # Imported on first use: a server that only opens sessions should not wait for onnx.
 _HOMES = {
+    "Decline": "graph.builder",
     "DefinitionError": "models.errors",
     "IllegalModelError": "models.errors",
     "InferenceSession": "session",
@@ -32,14 +36,16 @@ _HOMES = {
     "OpwrightError": "models.errors",
     "Sample": "ops.record",
     "Scalar": "ops.record",
+    "Stage": "rewrites.engine.rule",
     "UnverifiedError": "models.errors",
     "check": "legality",
-    "check_op": "conformance",
+    "check_op": "op_check",
     "define_op": "ops.define",
-    "export_paddle": "export",
-    "export_torch": "export",
+    "export_paddle": "exporting",
+    "export_torch": "exporting",
     "register": "session",
     "rewrite": "pipeline",
+    "rule": "rewrites.engine.rule",
     "verify": "pipeline",
 }
 __all__ = list(_HOMES)

@@ -8,13 +8,13 @@ from typing import Any
 
 import onnx_ir as ir
 
+from opwright.export.checks import ExportWarning, find_warnings
 from opwright.models import loading
 from opwright.models.graphs import op_name
 from opwright.models.loading import ModelSource
 from opwright.rewrites import targets
-from opwright.rewrites.faults import Fault, find_faults
-from opwright.rewrites.survey import survey
-from opwright.rewrites.targets.objections import WrongResult
+from opwright.rewrites.dry_run import dry_run
+from opwright.rewrites.targets.objections import Objection
 
 WHOLE_FILE = "(the file)"
 
@@ -44,7 +44,7 @@ class Check:
 
     targets: list[str]
     findings: list[Finding]
-    warnings: list[Fault]
+    warnings: list[ExportWarning]
     """Signs that the export itself changed the model's meaning, whatever the target."""
 
     def is_legal_on(self, target: str) -> bool:
@@ -66,12 +66,12 @@ def check(model: ModelSource, target: targets.Names = None) -> Check:
     runtimes = targets.find(target).runtimes
     loaded = loading.load(model)
     findings = [each for runtime in runtimes for each in _findings(loaded, runtime)]
-    return Check([runtime.name for runtime in runtimes], findings, find_faults(loaded))
+    return Check([runtime.name for runtime in runtimes], findings, find_warnings(loaded))
 
 
 def _findings(model: ir.Model, runtime: targets.Runtime) -> list[Finding]:
-    groups: dict[tuple[str, str, str, str | None], list[ir.Node]] = defaultdict(list)
-    for node, dtype, cause, obstacle in survey(model, targets.Target((runtime,))):
+    groups: dict[tuple[str, str, Objection, str | None], list[ir.Node]] = defaultdict(list)
+    for node, dtype, cause, obstacle in dry_run(model, targets.Target((runtime,))):
         op = WHOLE_FILE if node is None else op_name(node)
         groups[op, dtype, cause, obstacle] += [] if node is None else [node]
     return [
@@ -79,8 +79,8 @@ def _findings(model: ir.Model, runtime: targets.Runtime) -> list[Finding]:
             runtime.name,
             op,
             dtype,
-            str(cause),
-            runs=isinstance(cause, WrongResult),
+            cause.reason,
+            runs=cause.runs,
             mended=obstacle is None,
             obstacle=obstacle,
             nodes=[

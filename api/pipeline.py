@@ -1,6 +1,5 @@
 """Load, rewrite, verify: the layers joined up."""
 
-import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -12,11 +11,11 @@ import onnx_ir as ir
 from opwright.models import loading, saving
 from opwright.models.dtypes import Data
 from opwright.models.errors import IllegalModelError, InputError, MismatchError, UnverifiedError
-from opwright.models.graphs import all_nodes, describe, nested_graphs, op_name
+from opwright.models.graphs import describe, nested_graphs, op_name
 from opwright.models.loading import ModelSource
 from opwright.report import Change, Declined, Report
-from opwright.rewrites import plan, targets
-from opwright.rewrites.driver import Log
+from opwright.rewrites import passes, targets
+from opwright.rewrites.engine.log import Log
 from opwright.rewrites.lower.types import narrow_types
 from opwright.verification.comparison import Comparison
 from opwright.verification.difference import Tolerance
@@ -64,17 +63,17 @@ def rewrite(
     """
     if ignore_padding and not fuse:
         raise InputError("--ignore-padding has an effect only with --fuse")
-    chosen = targets.find(target, fuse, allow_narrowing)
+    chosen = targets.find(
+        target,
+        fuse,
+        allows_narrowing=allow_narrowing,
+        allows_partial=allow_partial,
+        ignores_padding=ignore_padding,
+    )
     result = loading.load(model)
     original = result.clone() if verify else None
     nodes_before = _node_count(result)
-    log = plan.rewrite_in_place(result, chosen, opset, skip, ignore_padding)
-    if allow_partial and (futile := log.lowered_in_vain()):
-        # A lowering that ends on the CPU all the same is only slower, so start again without it.
-        result = loading.load(model)
-        futile &= {value.name for node in all_nodes(result) for value in node.outputs}
-        chosen = dataclasses.replace(chosen, futile=frozenset(futile))
-        log = plan.rewrite_in_place(result, chosen, opset, skip, ignore_padding)
+    log = passes.rewrite_in_place(result, chosen, opset, skip)
     if (illegal := _remaining(log.illegal, log)) and not allow_partial:
         lines = "\n  ".join([f"some nodes cannot run on {chosen.name}:", *illegal])
         raise IllegalModelError(f"{lines}\nIf they may run elsewhere, give --allow-partial.")

@@ -8,7 +8,8 @@ import onnxruntime
 
 from opwright.models.errors import RunError
 from opwright.models.extensions import EXTENSIONS_DOMAIN, register_extensions
-from opwright.ops.runtime.registration import CUDA_PROVIDER, register
+from opwright.models.providers import CUDA_PROVIDER
+from opwright.ops.bridge.registration import register
 
 __all__ = ["EXTENSIONS_DOMAIN", "InferenceSession", "register", "register_extensions"]
 

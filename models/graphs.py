@@ -8,6 +8,11 @@ import onnx_ir as ir
 
 from opwright.models.dtypes import Array, DType
 
+RANDOM_OPS = frozenset(
+    """Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform
+    RandomUniformLike""".split()
+)
+
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [

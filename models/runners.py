@@ -14,6 +14,7 @@ import onnxruntime
 from opwright.models import ort_values, saving
 from opwright.models.dtypes import Data
 from opwright.models.errors import RunError
+from opwright.models.providers import CPU_PROVIDER
 
 _FATAL_ONLY = 4
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -73,9 +74,7 @@ def _open(model: ir.Model | onnx.ModelProto | Path, options: onnxruntime.Session
             return _open(Path(folder, "model.onnx"), options)
     source = model if isinstance(model, Path) else model.SerializeToString()
     try:
-        return onnxruntime.InferenceSession(
-            source, options, ["CPUExecutionProvider"], enable_fallback=False
-        )
+        return onnxruntime.InferenceSession(source, options, [CPU_PROVIDER], enable_fallback=False)
     except Exception as error:
         raise RunError(_cause(error)) from error
 

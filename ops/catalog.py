@@ -41,14 +41,18 @@ def find(domain: str, name: str) -> Op | None:
 
 
 def _import_built_in_ops() -> None:
-    for definition in sorted(Path(__file__).parent.glob("*/definition.py")):
-        importlib.import_module(f"{__package__}.{definition.parent.name}.definition")
+    for definition in sorted(Path(__file__).parent.glob("builtin/*/definition.py")):
+        importlib.import_module(f"{__package__}.builtin.{definition.parent.name}.definition")
 
 
 @functools.cache
 def _discover() -> None:
     _import_built_in_ops()
-    for entry_point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
+    load_plug_ins(ENTRY_POINT_GROUP)
+
+
+def load_plug_ins(group: str) -> None:
+    for entry_point in importlib.metadata.entry_points(group=group):
         with _explaining_failure(f"the plug-in {entry_point.name}"):
             entry_point.load()
 
@@ -68,7 +72,7 @@ def _explaining_failure(source: str) -> Iterator[None]:
 
 
 def load_module(name: str) -> None:
-    """Import a user's ops, from a Python file or from a module's name."""
+    """Import a user's ops and rules, from a Python file or from a module's name."""
     _discover()
     path = Path(name)
     is_file = path.suffix == ".py"

@@ -101,6 +101,11 @@ class Op:
     in_place: bool
 
     @property
+    def qualified_name(self) -> str:
+        """The name by which rules and reports know the op."""
+        return f"{self.domain}::{self.name}"
+
+    @property
     def doc(self) -> str:
         return self.reference.__doc__ or ""
 

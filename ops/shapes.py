@@ -20,6 +20,10 @@ class Spec(NamedTuple):
     """The contents, if they are a small constant."""
 
 
+END = 2**63 - 1
+"""As the end of a Slice, the end of the axis."""
+
+
 def require(condition: Any, message: str, *numbers: Any) -> None:
     """Fail unless `condition` holds, with an integer in place of each `{}`. Kernels can call it."""
     if not condition:

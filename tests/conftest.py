@@ -1,7 +1,9 @@
 import os
+import sys
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 # The same examples on every run, and no deadline, since the first one compiles a kernel.
@@ -15,3 +17,10 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("quick"), max_examples=5000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True)
+def forget_rules_defined_by_the_test():
+    yield
+    if module := sys.modules.get("opwright.rewrites.engine.rule"):
+        module.users_rules.clear()

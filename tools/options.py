@@ -35,7 +35,7 @@ Ops = Annotated[
         "--ops",
         metavar="MODULE",
         callback=_load_ops,
-        help="A Python file or module that defines your own ops.",
+        help="A Python file or module that defines your own ops or rules.",
     ),
 ]
 Inputs = Annotated[

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from opwright.models.dtypes import Data
 from opwright.models.errors import RunError
 from opwright.models.graphs import describe, nested_graphs, subgraphs
-from opwright.rewrites.editing import RULE_KEY
+from opwright.rewrites.engine.editing import RULE_KEY
 from opwright.verification.difference import measure, value_difference
 from opwright.verification.outcome import Divergence, finite
 from opwright.verification.steps import Steps, computed_values

@@ -4,21 +4,19 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from opwright.models.graphs import all_nodes, op_name
+from opwright.models.graphs import RANDOM_OPS, all_nodes, op_name
 from opwright.models.runners import Runner
-
-_RANDOM_OPS = {
-    *("Bernoulli", "Multinomial"),
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-}
 
 
 def _random_nodes(model: ir.Model) -> list[ir.Node]:
-    return [node for node in all_nodes(model) if op_name(node) in _RANDOM_OPS or _may_drop(node)]
+    return [node for node in all_nodes(model) if op_name(node) in RANDOM_OPS and _may_draw(node)]
 
 
-def _may_drop(node: ir.Node) -> bool:
-    if op_name(node) != "Dropout" or len(node.inputs) < 3 or (training := node.inputs[2]) is None:
+def _may_draw(node: ir.Node) -> bool:
+    """Dropout draws only in training."""
+    if node.op_type != "Dropout":
+        return True
+    if len(node.inputs) < 3 or (training := node.inputs[2]) is None:
         return False
     known = ir.convenience.get_const_tensor(training)
     return known is None or bool(known.numpy().any())

@@ -8,14 +8,13 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.facts import infer_everything, is_tensor
 from opwright.models import dtypes
 from opwright.models.dtypes import Data, DType
 from opwright.models.errors import RunError
 from opwright.models.graphs import all_nodes, element_type, nested_graphs, subgraphs
 from opwright.models.runners import Runner
-from opwright.ops.graph.facts import is_tensor
 from opwright.verification.difference import TOLERANCES, Errors, Tolerance, measure, tensors_in
-from opwright.verification.inferred import infer_everything
 from opwright.verification.running import Engine
 
 # The error of a right rewrite is one more draw like the measured ones, so it may well be larger.

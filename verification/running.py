@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from opwright import session
+from opwright.graph.facts import infer_everything
 from opwright.models import runners
 from opwright.models.graphs import all_nodes, describe, nested_graphs
 from opwright.models.interpreter import Interpreter
 from opwright.models.runners import Runner
 from opwright.ops import catalog
-from opwright.rewrites.references import find_reference
-from opwright.rewrites.targets import faults
-from opwright.verification.inferred import infer_everything
+from opwright.rewrites.engine.references import find_reference
+from opwright.rewrites.targets import quirks
 from opwright.verification.randomness import repeatable
 
 _SECONDS_PER_RUN = 300
@@ -75,8 +75,8 @@ def mended_faults(original: ir.Model, other: ir.Model) -> dict[str, str]:
 def _known_faults(model: ir.Model) -> dict[str, str]:
     graph = infer_everything(model.clone()).model.graph
     return {
-        node.outputs[0].name or "": f"{describe(node)}: {fault}"
+        node.outputs[0].name or "": f"{describe(node)}: {fault.reason}"
         for inner in nested_graphs(graph)
         for node in inner
-        if (fault := faults.find("onnxruntime", node))
+        if (fault := quirks.find("onnxruntime", node))
     }

@@ -3,8 +3,8 @@
 import importlib.util
 
 from opwright.models.errors import RunError
+from opwright.models.providers import CUDA_PROVIDER
 from opwright.ops.cuda import driver
-from opwright.ops.runtime.registration import CUDA_PROVIDER
 
 
 def why_no_gpu() -> str | None:

@@ -24,8 +24,8 @@ from opwright.ops.kernel.native import (
 from opwright.ops.kernel.pipeline import linked
 from opwright.ops.kernel.scope import CONTEXT_TYPE, Context, emit_scoped_call
 from opwright.ops.kernel.tensors import Tensor, locate_input
-from opwright.ops.runtime.abi import SYMBOL, State
-from opwright.ops.runtime.variants import Variant
+from opwright.ops.machine.abi import SYMBOL, State
+from opwright.ops.machine.variants import Variant
 from opwright.ops.shapes import require
 
 

@@ -9,7 +9,7 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
 from opwright.ops.kernel.native import BYTES, WORD, emit_c_call
-from opwright.ops.runtime.abi import Failure
+from opwright.ops.machine.abi import Failure
 from opwright.ops.shapes import require
 
 _RECORD_BYTES = 64

@@ -17,7 +17,7 @@ from opwright.ops.kernel.native import (
     jit_inline,
 )
 from opwright.ops.kernel.simd import VECTOR_BYTES
-from opwright.ops.runtime.machine_code import last_cache_bytes
+from opwright.ops.machine.machine_code import last_cache_bytes
 
 # An output this large does not fit in the last cache beside its input, and writing through the
 # caches would first read every line.

@@ -9,7 +9,7 @@ from numba.core import cgutils
 from opwright.ops.kernel.failure import emit_discard, emit_status_check, emit_throw
 from opwright.ops.kernel.native import WORD, emit_api_call, intrinsic
 from opwright.ops.kernel.scope import CONTEXT_TYPE, emit_scoped_call
-from opwright.ops.runtime.abi import Slot
+from opwright.ops.machine.abi import Slot
 
 
 @intrinsic

@@ -16,7 +16,7 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
 from opwright.ops.kernel.native import WORD, emit_c_call, intrinsic
-from opwright.ops.runtime.machine_code import host
+from opwright.ops.machine.machine_code import host
 
 _FEATURES = host()[1].split(",")
 VECTOR_BYTES = 64 if "+avx512bw" in _FEATURES else 32 if "+avx2" in _FEATURES else 16

@@ -18,7 +18,7 @@ from opwright.ops.kernel.native import (
     jit,
 )
 from opwright.ops.kernel.scope import Context, scratch
-from opwright.ops.runtime.abi import Slot
+from opwright.ops.machine.abi import Slot
 from opwright.ops.shapes import require
 
 

@@ -2,12 +2,12 @@
 
 import onnx_ir as ir
 
+from opwright.graph.builder import Value
+from opwright.graph.matching import made_by, operands
 from opwright.models import dtypes
 from opwright.models.graphs import element_type
-from opwright.ops.graph.builder import Value
 from opwright.ops.shapes import Shape
-from opwright.rewrites.matching import made_by, operands
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 
 _DEEPEST_SUM = 4
 

@@ -9,19 +9,21 @@ import functools
 
 import onnx_ir as ir
 
+from opwright.graph.builder import Builder, Value
+from opwright.graph.constants import is_constant
+from opwright.graph.matching import made_by, operands
 from opwright.models import dtypes
 from opwright.models.graphs import element_type
-from opwright.ops.graph.builder import Builder, Value
-from opwright.rewrites.matching import is_foldable, made_by, operands
+from opwright.models.providers import CPU_PROVIDER
 from opwright.rewrites.targets.onnxruntime_cpu import registered_kernels
 
 # These have float16 kernels, but one that stands alone inside a chain runs in float32 too.
 _MOVING = ("Expand", "Flatten", "Gather", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
-def is_unrounded(value: Value) -> bool:
+def is_unrounded(g: Builder, value: Value) -> bool:
     """Whether arithmetic that reads this float16 value gets it in float32."""
-    if element_type(value) != dtypes.FLOAT16 or is_foldable(value):
+    if element_type(value) != dtypes.FLOAT16 or is_constant(value, g.facts):
         return False
     value = _without_copies(value)
     if mover := made_by(value, *_MOVING):
@@ -31,7 +33,7 @@ def is_unrounded(value: Value) -> bool:
 
 def as_float32(g: Builder, value: Value) -> Value:
     """`value` as arithmetic would get it."""
-    if not is_unrounded(value):
+    if not is_unrounded(g, value):
         return g.cast(value, dtypes.FLOAT32)
     value = _without_copies(value)
     if mover := made_by(value, *_MOVING):
@@ -62,6 +64,6 @@ def _is_computed(value: Value) -> bool:
 
 @functools.cache
 def _runs_in_float32(op_type: str) -> bool:
-    kernels = registered_kernels("CPUExecutionProvider", "", op_type)
+    kernels = registered_kernels(CPU_PROVIDER, "", op_type)
     offered = {name for kernel in kernels for names in kernel.types.values() for name in names}
     return "float32" in offered and "float16" not in offered

@@ -3,12 +3,13 @@
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Decline, Value
+from opwright.graph.constants import is_constant
+from opwright.graph.matching import bare_mask, operands
 from opwright.models import dtypes
-from opwright.ops.graph.builder import Decline, Value
-from opwright.ops.masked_fill.definition import MASKED_FILL
+from opwright.ops.builtin.masked_fill.definition import MASKED_FILL
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 from opwright.rewrites.fuse.float16 import is_unrounded
-from opwright.rewrites.matching import bare_mask, is_foldable, operands
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
 
 _LONGEST_SHAPE = 16
 
@@ -22,7 +23,7 @@ def fuse_masked_fill(g: Site, node: ir.Node) -> Replacement:
             continue
         if _is_left_to_the_runtime(g, node):
             raise Decline("it is a constant or a shape, which the runtime folds away")
-        if is_unrounded(x) or is_unrounded(value):
+        if is_unrounded(g, x) or is_unrounded(g, value):
             raise Decline("onnxruntime keeps its float16 operands in float32")
         mask, is_inverted = bare_mask(condition)
         result: Value = g.call(MASKED_FILL, x, mask, scalar, invert=int(is_inverted != is_swapped))
@@ -42,7 +43,7 @@ def _as_scalar(g: Site, value: Value, others: tuple[Value, Value]) -> Value | No
 
 def _is_left_to_the_runtime(g: Site, node: ir.Node) -> bool:
     (result,) = node.outputs
-    if is_foldable(result):
+    if is_constant(result, g.facts):
         return True
     length = g.dim(result, 0) if len(g.shape(result) or ()) == 1 else None
     is_short = isinstance(length, int) and length <= _LONGEST_SHAPE

@@ -5,15 +5,15 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Decline, Value
+from opwright.graph.matching import made_by, operands
 from opwright.models import dtypes
 from opwright.models.dtypes import DType
-from opwright.ops.graph.builder import Decline, Value
-from opwright.ops.masked_fill.definition import MASKED_FILL
-from opwright.ops.quantized_masked_fill.definition import QUANTIZED_MASKED_FILL
-from opwright.rewrites.matching import made_by, operands
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
+from opwright.ops.builtin.masked_fill.definition import MASKED_FILL
+from opwright.ops.builtin.quantized_masked_fill.definition import QUANTIZED_MASKED_FILL
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 
-_MASKED_FILL = f"{MASKED_FILL.domain}::{MASKED_FILL.name}"
+_MASKED_FILL = MASKED_FILL.qualified_name
 
 
 class _Quantization(NamedTuple):

@@ -1,1 +1,1 @@
-"""Rules that replace a node which the target cannot run."""
+"""Rules for nodes that a target objects to. Those here serve any op; the folders are by domain."""

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from opwright.rewrites.rule import ANY_OP, Order, Replacement, Site, Stage, rule
+from opwright.rewrites.engine.rule import ANY_OP, Order, Replacement, Site, Stage, rule
 
 
 @rule(Stage.LOWER, ANY_OP, order=Order.FIRST)

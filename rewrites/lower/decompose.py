@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from opwright.graph.builder import Builder, Decline, Value
 from opwright.models.graphs import attribute_values
 from opwright.ops import catalog
-from opwright.ops.graph.builder import Builder, Decline, Value
 from opwright.ops.record import Op
-from opwright.rewrites.rule import ANY_OP, Replacement, Site, Stage, rule
+from opwright.rewrites.engine.rule import ANY_OP, Replacement, Site, Stage, rule
 
 
 def decomposition_of(

@@ -2,11 +2,12 @@
 
 import onnx_ir as ir
 
-from opwright.ops.graph.builder import Decline
-from opwright.rewrites import bodies, opsets
+from opwright.graph import function_bodies
+from opwright.graph.builder import Decline
+from opwright.graph.matching import operands
+from opwright.rewrites import opsets
+from opwright.rewrites.engine.rule import ANY_OP, Order, Replacement, Site, Stage, rule
 from opwright.rewrites.lower.types import in_float32
-from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import ANY_OP, Order, Replacement, Site, Stage, rule
 
 # Their bodies hold a sum or a product that may not fit 16 bits, although the result does.
 _WITH_LARGE_STEPS = (
@@ -22,11 +23,11 @@ _LARGEST_FLOAT16 = 65504
 @rule(Stage.LOWER, ANY_OP, order=Order.LATE)
 def expand_function(g: Site, node: ir.Node) -> Replacement:
     """Replace a standard op with the function body in its ONNX schema."""
-    if (body := bodies.schema_body(node, g.facts)) is None:
+    if (body := function_bodies.schema_body(node, g.facts)) is None:
         return None
     if _needs_float32(g, node) and (wide := in_float32(g, node)) is not None:
         return wide
-    results = bodies.inline_body(g, node, body)
+    results = function_bodies.inline_body(g, node, body)
     own_opset = body.opset_imports.get("", g.opset)
     try:
         opsets.adapt_nodes(g, own_opset)

@@ -8,16 +8,14 @@ import numpy as np
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
+from opwright.graph import removal, schemas
+from opwright.graph.builder import Decline, Value
+from opwright.graph.facts import is_tensor
+from opwright.graph.matching import made_by, operands
 from opwright.models import dtypes
 from opwright.models.dtypes import DType
 from opwright.models.graphs import element_type, subgraphs, to_array, to_tensor
-from opwright.ops.graph import schemas
-from opwright.ops.graph.builder import Decline, Value
-from opwright.ops.graph.facts import is_tensor
-from opwright.rewrites import editing
-from opwright.rewrites.matching import made_by, operands
-from opwright.rewrites.rule import ANY_OP, Order, Replacement, Site, Stage, rule
-from opwright.rewrites.targets.objections import WrongResult
+from opwright.rewrites.engine.rule import ANY_OP, Order, Replacement, Site, Stage, rule
 
 # The dtype that each of a schema's type variables has, or is to have.
 Binding: TypeAlias = Mapping[str, DType]
@@ -155,9 +153,9 @@ def _first_legal(
         results = _retyped(g, node, schema, binding, plan)
         needed = (each for each in g.nodes if any(v.uses() or v in results for v in each.outputs))
         objections = (g.target.objection(each, g.facts) for each in needed)
-        if not any(each and not isinstance(each, WrongResult) for each in objections):
+        if all(each is None or each.runs for each in objections):
             return results
-        editing.discard(g.nodes)
+        removal.discard(g.nodes)
         g.nodes.clear()
     return None
 

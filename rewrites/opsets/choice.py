@@ -6,18 +6,15 @@ from typing import Any, cast
 
 import onnx_ir as ir
 
+from opwright.graph import schemas
+from opwright.graph.builder import Builder, Decline, NeedsOpset
+from opwright.graph.facts import Facts
 from opwright.models.errors import IllegalModelError, InputError
-from opwright.models.graphs import subgraphs
-from opwright.models.interpreter import call_attributes
-from opwright.ops import catalog
-from opwright.ops.graph import schemas
-from opwright.ops.graph.builder import Builder, Decline, NeedsOpset
-from opwright.ops.graph.facts import Facts
-from opwright.rewrites import editing
-from opwright.rewrites.driver import Driver
+from opwright.rewrites.engine.driver import Driver
+from opwright.rewrites.engine.rule import Stage
 from opwright.rewrites.opsets import moving, negatives
-from opwright.rewrites.rule import Stage
 from opwright.rewrites.targets import Target
+from opwright.rewrites.targets.objections import Objection
 
 RULE_NAME = "convert-opset"
 _FIRST_IR_WITH_FEEDABLE_INITIALIZERS = 4
@@ -25,7 +22,7 @@ _FIRST_IR_WITH_OVERLOADS = 10
 
 
 def rewrite_at_best_opset(
-    driver: Driver, opset: int | None, run_stages: Callable[[], None]
+    driver: Driver, opset: int | None, run_passes: Callable[[], None]
 ) -> None:
     """End at `opset`. Without one, stay at the model's own unless the target or a rule cannot.
 
@@ -36,28 +33,28 @@ def rewrite_at_best_opset(
     if ceiling not in target.opsets:
         span = f"{target.opsets[0]} to {target.opsets[-1]}"
         raise InputError(f"{target.name} takes the opsets from {span}, not {opset}")
-    run_stages = _without_negatives(driver, run_stages)
+    run_passes = _without_negatives(driver, run_passes)
     is_too_old = original < target.opsets[0] and target.opsets[0] > schemas.OLDEST_OPSET
     _move(driver, opset or (target.opsets[0] if is_too_old else min(original, ceiling)))
-    _rising_as_needed(driver, run_stages)
+    _rising_as_needed(driver, run_passes)
     if facts.opset > ceiling:
-        _descend(driver, ceiling, run_stages)
+        _descend(driver, ceiling, run_passes)
     elif opset is None and (older := _opset_with_kernels(driver)) < facts.opset:
         illegal = dict(driver.log.illegal)
         if _move(driver, older):
             driver.log.illegal = illegal
-        _rising_as_needed(driver, run_stages)
+        _rising_as_needed(driver, run_passes)
     if facts.opset != original or opset is not None:
         _set_ir_version(facts.model, may_lower=facts.opset <= original)
 
 
-def _without_negatives(driver: Driver, run_stages: Callable[[], None]) -> Callable[[], None]:
+def _without_negatives(driver: Driver, run_passes: Callable[[], None]) -> Callable[[], None]:
     """Rules and newer models use negative axes and indices freely; old opsets do not take them."""
     facts, graph = driver.facts, driver.facts.model.graph
     settled = set(graph.all_nodes()) if facts.opset < negatives.FIRST_OPSET else set()
 
     def run() -> None:
-        run_stages()
+        run_passes()
         while facts.opset < negatives.FIRST_OPSET:
             pending = [node for node in graph.all_nodes() if node not in settled]
             try:
@@ -73,13 +70,13 @@ def _without_negatives(driver: Driver, run_stages: Callable[[], None]) -> Callab
     return run
 
 
-def _descend(driver: Driver, opset: int, run_stages: Callable[[], None]) -> None:
+def _descend(driver: Driver, opset: int, run_passes: Callable[[], None]) -> None:
     illegal = dict(driver.log.illegal)
     if obstacles := _move(driver, opset):
         driver.log.illegal = obstacles | illegal
         return
     try:
-        run_stages()
+        run_passes()
     except NeedsOpset as need:
         message = f"the rewrite needs opset {need.opset}, but must end at {opset}"
         raise IllegalModelError(message) from None
@@ -96,7 +93,7 @@ def _rising_as_needed(driver: Driver, work: Callable[[], None]) -> None:
 def _move(driver: Driver, opset: int) -> dict[ir.Node, str]:
     """Give the model this opset, or return the nodes that it lacks and that no rule could lower."""
     if opset < driver.facts.opset:
-        _inline_functions(driver.facts, driver.facts.model.graph, None)
+        driver.inline_functions()  # their bodies are written at the old opset
         target, driver.log.illegal = driver.target, {}
         driver.target = cast(Target, _OlderOpset(target, opset))
         try:
@@ -115,7 +112,7 @@ def _move(driver: Driver, opset: int) -> dict[ir.Node, str]:
 
 def _restate(driver: Driver, opset: int) -> None:
     facts, source = driver.facts, driver.facts.opset
-    _inline_functions(facts, facts.model.graph, None)
+    driver.inline_functions()
     facts.model.opset_imports[""] = opset
     try:
         changed = moving.move_graph(facts, facts.model.graph, source)
@@ -133,11 +130,11 @@ class _OlderOpset:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._target, name)
 
-    def objection(self, node: ir.Node, facts: Facts) -> str | None:
+    def objection(self, node: ir.Node, facts: Facts) -> Objection | None:
         try:
             moving.restated(Builder(facts, ""), node, facts.opset, self._opset)
         except Decline as reason:
-            return f"it cannot be written at opset {self._opset}: {reason}"
+            return Objection(f"it cannot be written at opset {self._opset}: {reason}")
         return None
 
 
@@ -167,29 +164,6 @@ def _stamped(model: ir.Model, opset: int) -> Iterator[None]:
         yield
     finally:
         model.opset_imports[""] = actual
-
-
-def _inline_functions(facts: Facts, graph: ir.Graph, owner: ir.Node | None, depth: int = 0) -> None:
-    """Their bodies are written at the old opset. This also infers every type."""
-    facts.enter(graph, owner)
-    pending = [(node, depth) for node in reversed(graph)]
-    while pending:
-        node, depth = pending.pop()
-        for body in subgraphs(node):
-            _inline_functions(facts, body, node, depth)
-        facts.infer(node)
-        function = facts.model.functions.get(node.op_identifier())
-        if function is None or catalog.find(node.domain, node.op_type):
-            continue
-        if depth > len(facts.model.functions):
-            raise InputError(f"the function {function.name!r} is recursive")
-        g = Builder(facts, node.op_type)
-        results = g.inline(function.graph, node.inputs, call_attributes(node, function))
-        try:
-            written = editing.replace(g, node, results[: len(node.outputs)], RULE_NAME)
-        except Decline as reason:
-            raise InputError(f"a call does not fit {function.name!r}: {reason}") from reason
-        pending += [(each, depth + 1) for each in reversed(written)]
 
 
 def _set_ir_version(model: ir.Model, may_lower: bool) -> None:

@@ -6,11 +6,11 @@ A step writes no nodes. What it declines is left to the lowering rules.
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph import schemas
+from opwright.graph.builder import Builder, Decline
+from opwright.graph.removal import is_read
 from opwright.models import dtypes
 from opwright.models.graphs import element_type
-from opwright.ops.graph import schemas
-from opwright.ops.graph.builder import Builder, Decline
-from opwright.rewrites.editing import is_read
 from opwright.rewrites.opsets import either_way, negatives
 from opwright.rewrites.opsets.form import Form, Steps
 

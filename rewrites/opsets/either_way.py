@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Builder, Decline
 from opwright.models.graphs import element_type
-from opwright.ops.graph.builder import Builder, Decline
 from opwright.rewrites.opsets.form import Form, Steps
 
 FORMER_HAMMING_COEFFICIENTS = {

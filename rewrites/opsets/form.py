@@ -7,23 +7,23 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from opwright.ops.graph.builder import Builder, Decline, Operand
+from opwright.graph.builder import Builder, Decline, ValueLike
 
 
 class Form:
     def __init__(self, node: ir.Node) -> None:
         self.node = node
         self.op_type = node.op_type
-        self.inputs: list[Operand] = list(node.inputs)
+        self.inputs: list[ValueLike] = list(node.inputs)
         """Values, arrays that will become constants, and None for absent inputs."""
         self.attributes: dict[str, Any] = {
             name: attribute.value for name, attribute in node.attributes.items()
         }
 
-    def input(self, position: int) -> Operand:
+    def input(self, position: int) -> ValueLike:
         return self.inputs[position] if position < len(self.inputs) else None
 
-    def set_input(self, position: int, given: Operand) -> None:
+    def set_input(self, position: int, given: ValueLike) -> None:
         self.inputs += [None] * (position + 1 - len(self.inputs))
         self.inputs[position] = given
 
@@ -34,7 +34,7 @@ class Form:
             return given.tolist()
         return None if given is None else g.known(given)
 
-    def become(self, op_type: str, *inputs: Operand, **attributes: Any) -> None:
+    def become(self, op_type: str, *inputs: ValueLike, **attributes: Any) -> None:
         self.op_type, self.inputs, self.attributes = op_type, list(inputs), attributes
 
     def refuse(self, attribute: str, *values: object) -> None:

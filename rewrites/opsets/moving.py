@@ -12,11 +12,10 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
+from opwright.graph import removal, schemas
+from opwright.graph.builder import Builder, Decline
+from opwright.graph.facts import Facts
 from opwright.models.graphs import describe, subgraphs
-from opwright.ops.graph import schemas
-from opwright.ops.graph.builder import Builder, Decline
-from opwright.ops.graph.facts import Facts
-from opwright.rewrites import editing
 from opwright.rewrites.opsets import downward, negatives, upward
 from opwright.rewrites.opsets.form import Form
 
@@ -84,7 +83,7 @@ def _edit(facts: Facts, node: ir.Node, change: Callable[[Builder], bool]) -> boo
         return False
     assert node.graph is not None
     node.graph.insert_before(node, g.nodes)
-    editing.remove_unread([*g.nodes, *filter(None, formerly_read)])
+    removal.remove_unread([*g.nodes, *filter(None, formerly_read)])
     return True
 
 

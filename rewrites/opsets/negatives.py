@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from opwright.graph import schemas
+from opwright.graph.builder import Builder, Decline, Value
 from opwright.models import dtypes
-from opwright.ops.graph import schemas
-from opwright.ops.graph.builder import Builder, Decline, Value
 from opwright.rewrites.opsets.form import Form
 
 FIRST_OPSET = 11

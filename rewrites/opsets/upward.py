@@ -5,9 +5,9 @@ A step may write nodes, at the new opset, before the one that it adapts.
 
 import numpy as np
 
-from opwright.ops.graph import schemas
-from opwright.ops.graph.builder import Builder, Decline
-from opwright.rewrites.editing import is_read
+from opwright.graph import schemas
+from opwright.graph.builder import Builder, Decline
+from opwright.graph.removal import is_read
 from opwright.rewrites.opsets import either_way
 from opwright.rewrites.opsets.form import Form, Steps
 

@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
+from opwright.graph.matching import operands
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 
 
 @rule(Stage.RECOGNIZE, "If")

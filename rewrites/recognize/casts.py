@@ -3,11 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.matching import operands
 from opwright.models import dtypes
 from opwright.models.dtypes import DType
 from opwright.models.graphs import element_type, op_name
-from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 
 
 @rule(Stage.RECOGNIZE, "Cast")

@@ -5,19 +5,19 @@ from typing import Any
 
 import onnx_ir as ir
 
+from opwright.graph.builder import Decline
 from opwright.models import dtypes
 from opwright.models.graphs import attribute_values
-from opwright.ops.graph.builder import Decline
-from opwright.ops.record import Op
-from opwright.ops.sparse_fill_empty_rows.definition import SPARSE_FILL_EMPTY_ROWS
-from opwright.ops.sparse_reshape.definition import SPARSE_RESHAPE
-from opwright.ops.sparse_segment.definition import (
+from opwright.ops.builtin.sparse_fill_empty_rows.definition import SPARSE_FILL_EMPTY_ROWS
+from opwright.ops.builtin.sparse_reshape.definition import SPARSE_RESHAPE
+from opwright.ops.builtin.sparse_segment.definition import (
     SPARSE_SEGMENT_MEAN,
     SPARSE_SEGMENT_SQRT_N,
     SPARSE_SEGMENT_SUM,
 )
-from opwright.ops.sparse_to_dense.definition import SPARSE_TO_DENSE
-from opwright.rewrites.rule import Replacement, Rule, Site, Stage
+from opwright.ops.builtin.sparse_to_dense.definition import SPARSE_TO_DENSE
+from opwright.ops.record import Op
+from opwright.rewrites.engine.rule import Replacement, Rule, Site, Stage
 
 _PREFIXES = ("", "ai.onnx.converters.tensorflow::", "ai.onnx.contrib::")
 

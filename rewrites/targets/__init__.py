@@ -27,10 +27,11 @@ def built_in_names() -> list[str]:
     return [PORTABLE, CPU, *sorted(path.stem for path in TABLES.glob("*.toml"))]
 
 
-def find(names: Names, fuse: bool = False, allow_narrowing: bool = False) -> Target:
+def find(names: Names, fuse: bool = False, **options: bool) -> Target:
+    """`options` are the other fields of `Target`."""
     listed = [names] if isinstance(names, str | os.PathLike) else names
     texts = dict.fromkeys(os.fspath(each) for each in listed or [CPU if fuse else PORTABLE])
-    target = Target(tuple(map(_runtime, texts)), fuse, allow_narrowing)
+    target = Target(tuple(map(_runtime, texts)), fuse, **options)
     if not target.opsets:
         raise InputError(f"{target.name} have no opset in common")
     return target

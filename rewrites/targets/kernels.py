@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from opwright.ops.graph import schemas
-from opwright.ops.graph.facts import Facts, shape_of
-from opwright.rewrites.targets.constants import is_constant
+from opwright.graph import schemas
+from opwright.graph.constants import is_constant
+from opwright.graph.facts import Facts, shape_of
 
 # The type of each input and output, with the schema's variable for it: (("T", "float32"), ...).
 Signature: TypeAlias = tuple[tuple[str, str], ...]

@@ -1,17 +1,41 @@
-"""An objection to a node is its reason, as text. These kinds are treated differently."""
+"""What a target has against a node."""
+
+import enum
+from dataclasses import dataclass
 
 
-class Invalid(str):
-    """The node contradicts ONNX or its own file. It has no meaning for a rule to keep."""
-
-
-class Futile(str):
-    """Rules were tried on the node, and what they wrote did not run there either."""
-
-
-class WrongResult(str):
+class Severity(enum.Enum):
+    UNSUPPORTED = enum.auto()
+    """The node does not run there."""
+    INVALID = enum.auto()
+    """The node contradicts ONNX or its own file, so it has no meaning for a rule to keep."""
+    WRONG_RESULT = enum.auto()
     """The node runs, but not as ONNX defines it. If no rule mends that, it is only a warning."""
+    UNAVOIDABLY_WRONG = enum.auto()
+    """The same, and whatever a rule wrote in its place would be as wrong."""
 
 
-class Unavoidable(WrongResult):
-    """Whatever a rule wrote in its place would be as wrong."""
+@dataclass(frozen=True)
+class Objection:
+    reason: str
+    severity: Severity = Severity.UNSUPPORTED
+
+    @property
+    def runs(self) -> bool:
+        return self.severity in (Severity.WRONG_RESULT, Severity.UNAVOIDABLY_WRONG)
+
+    @property
+    def may_be_lowered(self) -> bool:
+        return self.severity in (Severity.UNSUPPORTED, Severity.WRONG_RESULT)
+
+
+def unsupported(reason: str | None) -> Objection | None:
+    return Objection(reason) if reason else None
+
+
+def invalid(reason: str) -> Objection:
+    return Objection(reason, Severity.INVALID)
+
+
+def wrong_result(reason: str) -> Objection:
+    return Objection(reason, Severity.WRONG_RESULT)

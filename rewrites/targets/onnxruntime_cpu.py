@@ -14,16 +14,16 @@ import onnxruntime
 from onnx.defs import OpSchema
 from onnxruntime.capi import _pybind_state
 
+from opwright.graph import function_bodies, schemas
+from opwright.graph.facts import Facts
 from opwright.models import runners
 from opwright.models.errors import RunError
 from opwright.models.extensions import EXTENSIONS_DOMAIN
 from opwright.models.graphs import element_type
+from opwright.models.providers import CPU_PROVIDER
 from opwright.ops import catalog
-from opwright.ops.graph import schemas
-from opwright.ops.graph.facts import Facts
 from opwright.ops.record import Op
-from opwright.rewrites import bodies
-from opwright.rewrites.targets import extensions, faults
+from opwright.rewrites.targets import extensions, quirks
 from opwright.rewrites.targets.kernels import (
     EVERY_OPSET,
     Kernel,
@@ -32,8 +32,8 @@ from opwright.rewrites.targets.kernels import (
     signature_of,
     type_name,
 )
+from opwright.rewrites.targets.objections import Objection, unsupported
 
-_PROVIDER = "CPUExecutionProvider"
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 _NO_LAST_VERSION = 2**31 - 1
 
@@ -128,8 +128,10 @@ class OnnxRuntimeCpu:
     def newest_ir_version(self) -> int:
         return newest_ir_version()
 
-    def objection(self, node: ir.Node, facts: Facts) -> str | None:
-        return self.objection_to_loading(node, facts) or faults.find("onnxruntime", node)
+    def objection(self, node: ir.Node, facts: Facts) -> Objection | None:
+        return unsupported(self.objection_to_loading(node, facts)) or quirks.find(
+            "onnxruntime", node
+        )
 
     def objection_to_loading(self, node: ir.Node, facts: Facts) -> str | None:
         if op := catalog.find(node.domain, node.op_type):
@@ -152,11 +154,11 @@ class OnnxRuntimeCpu:
         key = schema, facts.opset, repr((inputs, outputs, [*node.attributes.values()]))
         answers = _BODIES_THAT_RUN.setdefault(facts, {})
         if key not in answers:
-            answers[key] = bodies.body_is_accepted(node, facts, self.objection_to_loading)
+            answers[key] = function_bodies.body_is_accepted(node, facts, self.objection_to_loading)
         return answers[key]
 
     def _objection_to_foreign_node(self, node: ir.Node, schema: OpSchema | None) -> str | None:
-        if (node.domain, node.op_type) not in registry(_PROVIDER):
+        if (node.domain, node.op_type) not in registry(CPU_PROVIDER):
             if schema is not None:
                 return "onnxruntime has no kernel for it"
             return "neither ONNX nor onnxruntime knows this op"
@@ -168,7 +170,7 @@ class OnnxRuntimeCpu:
             for formal, value in zip(formals, node.inputs, strict=False)
             if value is not None and value.dtype
         ]
-        kernels = registered_kernels(_PROVIDER, node.domain, node.op_type)
+        kernels = registered_kernels(CPU_PROVIDER, node.domain, node.op_type)
         for variable, name in signature:
             offered = [kernel.types.get(variable, [name]) for kernel in kernels]
             if name not in map(_as_computed, itertools.chain(*offered)):
@@ -194,7 +196,7 @@ def _as_computed(name: str) -> str:
 
 @functools.cache
 def _objection_to_types(schema: OpSchema, opset: int, signature: Signature) -> str | None:
-    kernels = registered_kernels(_PROVIDER, schema.domain, schema.name)
+    kernels = registered_kernels(CPU_PROVIDER, schema.domain, schema.name)
     widened = tuple((variable, _as_computed(name)) for variable, name in signature)
     missing = missing_kernel(kernels, schema, opset, signature)
     if missing and missing_kernel(kernels, schema, opset, widened):

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from opwright.graph import function_bodies, schemas
+from opwright.graph.constants import is_constant
+from opwright.graph.facts import Facts, is_tensor
 from opwright.models.graphs import op_name
-from opwright.ops.graph import schemas
-from opwright.ops.graph.facts import Facts, is_tensor
-from opwright.rewrites import bodies
-from opwright.rewrites.targets import faults
-from opwright.rewrites.targets.constants import is_constant
+from opwright.rewrites.targets import quirks
 from opwright.rewrites.targets.kernels import Kernel, missing_kernel, signature_of, type_name
+from opwright.rewrites.targets.objections import Objection, unsupported
 from opwright.rewrites.targets.onnxruntime_cpu import STANDARD_CPU
 
 
@@ -27,8 +27,8 @@ class Table:
     expands_functions: bool = False
     runs_our_kernels = False
 
-    def objection(self, node: ir.Node, facts: Facts) -> str | None:
-        return self._objection_to_loading(node, facts) or faults.find(self.name, node)
+    def objection(self, node: ir.Node, facts: Facts) -> Objection | None:
+        return unsupported(self._objection_to_loading(node, facts)) or quirks.find(self.name, node)
 
     def _objection_to_loading(self, node: ir.Node, facts: Facts) -> str | None:
         if op_name(node) == "Constant" or (missing := self._missing(node, facts)) is None:
@@ -38,7 +38,7 @@ class Table:
         )
         if is_folded and not STANDARD_CPU.objection_to_loading(node, facts):
             return None
-        if self.expands_functions and bodies.body_is_accepted(
+        if self.expands_functions and function_bodies.body_is_accepted(
             node, facts, self._objection_to_loading
         ):
             return None

@@ -10,8 +10,8 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from opwright.graph import schemas
 from opwright.models.errors import InputError
-from opwright.ops.graph import schemas
 from opwright.rewrites.targets.kernels import EVERY_OPSET, Kernel, type_name
 from opwright.rewrites.targets.onnxruntime_cpu import own_schemas
 from opwright.rewrites.targets.table import Table

@@ -5,11 +5,10 @@ from typing import Protocol
 
 import onnx_ir as ir
 
+from opwright.graph.facts import Facts
 from opwright.ops import catalog
-from opwright.ops.graph.facts import Facts
 from opwright.rewrites.targets import validity
-from opwright.rewrites.targets.objections import Futile, WrongResult
-from opwright.rewrites.targets.onnxruntime_cpu import STANDARD_CPU
+from opwright.rewrites.targets.objections import Objection
 
 
 class Runtime(Protocol):
@@ -31,7 +30,7 @@ class Runtime(Protocol):
     @property
     def runs_our_kernels(self) -> bool: ...
 
-    def objection(self, node: ir.Node, facts: Facts) -> str | None:
+    def objection(self, node: ir.Node, facts: Facts) -> Objection | None:
         """As `Target.objection`, for a node that is valid ONNX."""
 
 
@@ -43,8 +42,10 @@ class Target:
     asked_to_fuse: bool = False
     allows_narrowing: bool = False
     """Whether float64 and int64 may be computed in 32 bits where nothing exact runs."""
-    futile: frozenset[str | None] = frozenset()
-    """The outputs of nodes that are better left to the CPU as they are than lowered."""
+    allows_partial: bool = False
+    """Whether nodes that cannot be made legal may stay, to run on the CPU."""
+    ignores_padding: bool = False
+    """Whether the padded rows of the outputs are never read."""
 
     @property
     def name(self) -> str:
@@ -69,23 +70,12 @@ class Target:
     def newest_ir_version(self) -> int:
         return min(runtime.newest_ir_version for runtime in self.runtimes)
 
-    def objection(self, node: ir.Node, facts: Facts) -> str | None:
+    def objection(self, node: ir.Node, facts: Facts) -> Objection | None:
         """Why the node will not run there or will give a wrong result. None if it is fine."""
         op = catalog.find(node.domain, node.op_type)
         if op and op.decompose and not (self.fuses and op.cpu):
-            return "it is not standard ONNX"
+            return Objection("it is not standard ONNX")
         if invalid := validity.objection(node, facts):
             return invalid
-        wrong_result = None
-        for runtime in self.runtimes:
-            objection = runtime.objection(node, facts)
-            if isinstance(objection, WrongResult):
-                wrong_result = objection
-            elif objection:
-                is_futile = any(value.name in self.futile for value in node.outputs)
-                return (
-                    Futile(objection)
-                    if is_futile and not STANDARD_CPU.objection(node, facts)
-                    else objection
-                )
-        return wrong_result
+        objections = filter(None, (runtime.objection(node, facts) for runtime in self.runtimes))
+        return min(objections, key=lambda objection: objection.runs, default=None)

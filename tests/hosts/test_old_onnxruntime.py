@@ -7,8 +7,8 @@ import onnx
 import pytest
 
 import opwright
+from opwright.graph.sample_models import sample_model
 from opwright.ops import catalog
-from opwright.ops.graph.sample_models import sample_model
 from opwright.tools.benchmarks import pretrained
 from tests.hosts.releases import RELEASES, run_on
 from tests.support import CASES, assert_same, data_sets, op_types, parse, run_stock

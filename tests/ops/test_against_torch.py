@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import opwright
+from opwright.graph.sample_models import sample_model
 from opwright.models import dtypes
 from opwright.models.inputs import random_array
-from opwright.ops.graph.sample_models import sample_model
-from opwright.ops.masked_fill.definition import MASKED_FILL
-from opwright.ops.tensor_split.definition import TENSOR_SPLIT
+from opwright.ops.builtin.masked_fill.definition import MASKED_FILL
+from opwright.ops.builtin.tensor_split.definition import TENSOR_SPLIT
 from tests.support import assert_same, from_torch, run_stock, run_with_kernels, to_torch
 
 any_dtype = st.sampled_from(dtypes.NUMBERS_AND_BOOL)

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opwright
-from opwright.ops.graph.sample_models import sample_model
-from opwright.ops.masked_attention.definition import MASKED_ATTENTION
-from opwright.ops.masked_softmax.definition import FILLS, MASKED_SOFTMAX, ZEROES
+from opwright.graph.sample_models import sample_model
+from opwright.ops.builtin.masked_attention.definition import MASKED_ATTENTION
+from opwright.ops.builtin.masked_softmax.definition import FILLS, MASKED_SOFTMAX, ZEROES
 from tests.support import assert_same, python, run_stock, run_with_kernels, to_torch
 
 LOWEST = float(np.finfo(np.float32).min)

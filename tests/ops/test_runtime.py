@@ -211,7 +211,7 @@ def test_a_cache_that_cannot_be_written_is_no_obstacle(fused, tmp_path):
 
 
 def test_forked_workers_and_exit_with_sessions_alive(fused):
-    from opwright.ops.runtime import kernel_cache
+    from opwright.ops.bridge import kernel_cache
 
     script = """
 import multiprocessing

@@ -8,8 +8,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import opwright
-from opwright.rewrites import driver
-from opwright.rewrites.rule import Stage, all_rules, rule
+from opwright.rewrites.engine.rule import Stage, rule
 from tests.support import assert_same, op_types, parse, run_stock, run_with_kernels
 
 MASK = np.array([True, False, True, False])
@@ -176,9 +175,8 @@ def test_a_fused_file_can_be_made_portable_again():
     assert_same(run_stock(portable, {"x": SHORTS, "mask": MASK}), [expected])
 
 
-def with_rule(monkeypatch, apply):
-    rules = (*all_rules(), rule(Stage.RECOGNIZE, "Neg")(apply))
-    monkeypatch.setattr(driver, "all_rules", lambda: rules)
+def with_rule(apply):
+    rule(Stage.RECOGNIZE, "Neg")(apply)
     return parse("g (float[2, 3] x) => (float[2, 3] y) { y = Neg(x) }")
 
 
@@ -190,14 +188,14 @@ def with_rule(monkeypatch, apply):
         (lambda g, node: g.Neg(node.inputs[0]), "undo one another"),
     ],
 )
-def test_a_faulty_rule_is_stopped(monkeypatch, apply, reason):
-    result = rewritten(with_rule(monkeypatch, apply))
+def test_a_faulty_rule_is_stopped(apply, reason):
+    result = rewritten(with_rule(apply))
     assert op_types(result) == ["Neg"]
     assert any(reason in declined.reason for declined in result.report.declined)
 
 
-def test_a_rule_that_changes_values_is_caught_by_verification(monkeypatch):
-    model = with_rule(monkeypatch, lambda g, node: g.Abs(node.inputs[0]))
+def test_a_rule_that_changes_values_is_caught_by_verification():
+    model = with_rule(lambda g, node: g.Abs(node.inputs[0]))
     with pytest.raises(opwright.MismatchError, match=r"output 'y': \d of 6 values differ"):
         opwright.rewrite(model)
 

@@ -3,7 +3,8 @@
 import pytest
 
 import opwright
-from opwright.rewrites.rule import Stage, all_rules
+from opwright.rewrites.engine.discovery import all_rules
+from opwright.rewrites.engine.rule import Stage
 from tests.api.test_cases import MENDABLE, assert_matches
 from tests.support import parse, run_with_kernels
 

@@ -7,7 +7,7 @@ import pytest
 
 import opwright
 from opwright.ops.body_names import kernel_names
-from opwright.ops.tensor_split.definition import TENSOR_SPLIT
+from opwright.ops.builtin.tensor_split.definition import TENSOR_SPLIT
 from tests.support import (
     assert_same,
     kernels_that_ran,

@@ -7,8 +7,7 @@ import onnx
 import pytest
 
 import opwright
-from opwright.rewrites import driver
-from opwright.rewrites.rule import Stage, rule
+from opwright.rewrites.engine.rule import Stage, rule
 from tests.support import cli, parse, run_stock
 
 CHAIN = """
@@ -59,12 +58,11 @@ BRANCH = """
 @pytest.mark.parametrize(
     ("model", "value"), [(chain(), "before"), (parse(BRANCH), "y")], ids=["flat", "If"]
 )
-def test_a_wrong_rule_is_named(model, value, monkeypatch):
+def test_a_wrong_rule_is_named(model, value):
     @rule(Stage.RECOGNIZE, "Tanh")
     def careless(g, node):
         return g.Neg(g.Sigmoid(node.inputs[0]))
 
-    monkeypatch.setattr(driver, "all_rules", lambda: (careless,))
     with pytest.raises(opwright.MismatchError, match=f"differs is '{value}'.* rule careless wrote"):
         opwright.rewrite(model)
 

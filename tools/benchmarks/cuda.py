@@ -10,17 +10,17 @@ import onnx_ir as ir
 import onnxruntime
 
 from opwright import pipeline, session
+from opwright.graph.sample_models import sample_model
 from opwright.models.dtypes import Array
 from opwright.models.errors import RunError
+from opwright.models.providers import CUDA_PROVIDER
+from opwright.ops.builtin.masked_attention.definition import MASKED_ATTENTION
+from opwright.ops.builtin.masked_fill.definition import MASKED_FILL
+from opwright.ops.builtin.masked_softmax.definition import MASKED_SOFTMAX
+from opwright.ops.builtin.tensor_split.definition import TENSOR_SPLIT
 from opwright.ops.cuda.availability import require_cuda
 from opwright.ops.cuda.context import host_inputs
-from opwright.ops.graph.sample_models import sample_model
-from opwright.ops.masked_attention.definition import MASKED_ATTENTION
-from opwright.ops.masked_fill.definition import MASKED_FILL
-from opwright.ops.masked_softmax.definition import MASKED_SOFTMAX
 from opwright.ops.record import Op, Sample
-from opwright.ops.runtime.registration import CUDA_PROVIDER
-from opwright.ops.tensor_split.definition import TENSOR_SPLIT
 from opwright.tools.benchmarks import masks
 from opwright.tools.benchmarks.results import OURS, Table, speedups
 from opwright.tools.benchmarks.timing import Contender, race

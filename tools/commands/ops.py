@@ -7,7 +7,7 @@ def main(json: options.Json = False, ops: options.Ops = None) -> None:
 
     rows = [
         {
-            "op": f"{op.domain}::{op.name}",
+            "op": op.qualified_name,
             "inputs": ", ".join(each.name + "?" * each.optional for each in op.inputs),
             "kernel": "compiled" if op.cpu else "NumPy",
             "decomposes": "yes" if op.decompose else "no",

@@ -11,10 +11,10 @@ from opwright.models import dtypes
 from opwright.models.dtypes import Array
 from opwright.models.errors import InputError
 from opwright.ops import catalog
-from opwright.ops.masked_fill.definition import MASKED_FILL
+from opwright.ops.builtin.masked_fill.definition import MASKED_FILL
+from opwright.ops.builtin.sparse_fill_empty_rows.definition import SPARSE_FILL_EMPTY_ROWS
+from opwright.ops.builtin.tensor_split.definition import TENSOR_SPLIT
 from opwright.ops.record import NUM_OUTPUTS, Op, Sample
-from opwright.ops.sparse_fill_empty_rows.definition import SPARSE_FILL_EMPTY_ROWS
-from opwright.ops.tensor_split.definition import TENSOR_SPLIT
 
 _MOST_ELEMENTS = 1024
 _MOST_UNCROPPED = 64
@@ -59,7 +59,7 @@ def named(name: str, choices: Choices) -> Example:
     if name in _SPLIT_AXES:
         return _checked(TENSOR_SPLIT, _split_along(name, choices))
     for op in catalog.all_ops():
-        if name in (op.name, snake_case(op), f"{op.domain}::{op.name}"):
+        if name in (op.name, snake_case(op), op.qualified_name):
             return example_of(op, choices)
     known = ", ".join([*map(snake_case, catalog.all_ops()), *_SPLIT_AXES])
     raise InputError(f"there is no op {name!r}; there are {known}")

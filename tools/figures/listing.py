@@ -7,10 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from opwright import pipeline
+from opwright.graph.sample_models import sample_model
 from opwright.models.dtypes import Array
 from opwright.models.errors import IllegalModelError
 from opwright.models.graphs import to_array
-from opwright.ops.graph.sample_models import sample_model
+from opwright.ops.shapes import END
 from opwright.tools.figures.examples import Example
 from opwright.tools.figures.figure import output_names
 
@@ -82,10 +83,4 @@ def _literal(array: Array) -> str:
     if array.ndim:
         return f"[{', '.join(_literal(np.asarray(item)) for item in array)}]"
     item = array.item()
-    return (
-        "END"
-        if item == np.iinfo(np.int64).max
-        else f"{item:g}"
-        if isinstance(item, float)
-        else repr(item)
-    )
+    return "END" if item == END else f"{item:g}" if isinstance(item, float) else repr(item)

@@ -13,13 +13,13 @@ import onnx_ir as ir
 import typer
 
 from opwright import pipeline
+from opwright.graph.facts import infer_everything
 from opwright.models import loading
 from opwright.models.dtypes import Data
 from opwright.models.errors import OpwrightError, RunError
 from opwright.models.runners import OnnxRuntimeRunner
 from opwright.tools.mutants.defects import DEFECTS
 from opwright.tools.mutants.subjects import SUBJECTS, Feeds
-from opwright.verification.inferred import infer_everything
 
 _HARMFUL_CHANGE = 0.01
 _SHARE_TO_CATCH = 0.98

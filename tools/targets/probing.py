@@ -11,9 +11,9 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
+from opwright.graph import schemas
 from opwright.models import dtypes
-from opwright.ops.graph import schemas
-from opwright.rewrites.targets.constants import RANDOM_OPS
+from opwright.models.graphs import RANDOM_OPS
 from opwright.rewrites.targets.kernels import type_name
 from opwright.rewrites.targets.table_files import schemas_of
 from opwright.tools.targets import templates

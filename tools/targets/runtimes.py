@@ -13,13 +13,14 @@ from onnx import helper
 
 from opwright.models import ort_values
 from opwright.models.dtypes import Array
+from opwright.models.providers import CPU_PROVIDER
 from opwright.models.runners import quiet_options
 
 # Takes the inputs in the graph's order, and returns the outputs.
 Run = Callable[[Sequence[Any]], list[Any]]
 
 
-class Runtime(NamedTuple):
+class Loader(NamedTuple):
     package: str
     load: Callable[[onnx.ModelProto], Run]
 
@@ -46,7 +47,7 @@ def _onnxruntime_run(model: onnx.ModelProto, session: Any) -> Run:
 
 def _load_on_cpu(model: onnx.ModelProto) -> Run:
     session = onnxruntime.InferenceSession(
-        model.SerializeToString(), quiet_options(), ["CPUExecutionProvider"], enable_fallback=False
+        model.SerializeToString(), quiet_options(), [CPU_PROVIDER], enable_fallback=False
     )
     return _onnxruntime_run(model, session)
 
@@ -121,7 +122,7 @@ def _load_on_openvino(model: onnx.ModelProto) -> Run:
 
 # By the name of the target.
 RUNTIMES = {
-    "cpu": Runtime("onnxruntime", _load_on_cpu),
-    "openvino": Runtime("openvino", _load_on_openvino),
-    "webgpu": Runtime("onnxruntime-ep-webgpu", _load_on_webgpu),
+    "cpu": Loader("onnxruntime", _load_on_cpu),
+    "openvino": Loader("openvino", _load_on_openvino),
+    "webgpu": Loader("onnxruntime-ep-webgpu", _load_on_webgpu),
 }

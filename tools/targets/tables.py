@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import onnxruntime
 import typer
 
+from opwright.graph import schemas
 from opwright.models.errors import InputError
-from opwright.ops.graph import schemas
 from opwright.rewrites import targets
 from opwright.rewrites.targets import onnxruntime_cpu, table_files
 from opwright.tools.targets import probing, published

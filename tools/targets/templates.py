@@ -10,10 +10,10 @@ from onnx import helper, numpy_helper
 from onnx.defs import OpSchema
 
 from opwright import pipeline
+from opwright.graph import schemas
 from opwright.models.dtypes import Array, DType
 from opwright.models.errors import OpwrightError
-from opwright.ops.graph import schemas
-from opwright.rewrites.rule import all_rules
+from opwright.rewrites.engine.discovery import all_rules
 from opwright.tools.targets.node_tests import NodeTest, node_tests
 
 # Ops that ONNX's node tests leave out. These only have to run, on inputs of ones.

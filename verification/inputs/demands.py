@@ -13,8 +13,8 @@ import numpy as np
 import onnx_ir as ir
 import sympy
 
+from opwright.graph.facts import Facts, shape_of
 from opwright.models.graphs import op_name
-from opwright.ops.graph.facts import Facts, shape_of
 from opwright.ops.shapes import Dim
 from opwright.verification.inputs.roles import GROUP_QUERY_ATTENTION
 

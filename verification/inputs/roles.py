@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from opwright.graph.facts import shape_of
 from opwright.models import dtypes
 from opwright.models.graphs import element_type, nested_graphs, op_name
-from opwright.ops.graph.facts import shape_of
 
 GROUP_QUERY_ATTENTION = "com.microsoft::GroupQueryAttention"
 

@@ -8,12 +8,12 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.facts import infer_everything
 from opwright.models import dtypes
 from opwright.models.dtypes import Array
 from opwright.models.errors import InputError
 from opwright.models.graphs import element_type, required_inputs
 from opwright.models.inputs import check_shape, is_fixed
-from opwright.verification.inferred import infer_everything
 from opwright.verification.inputs import roles
 from opwright.verification.inputs.demands import Formula, axes_in, evaluate, read_demands
 

@@ -12,10 +12,10 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Value
+from opwright.graph.facts import constant_of
 from opwright.models import dtypes
 from opwright.models.graphs import element_type
-from opwright.ops.graph.builder import Value
-from opwright.ops.graph.facts import constant_of
 
 Range = tuple[float, float]
 

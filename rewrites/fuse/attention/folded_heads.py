@@ -1,8 +1,8 @@
 """Products on [batch * heads, ...], whose scores are masked as [batch, heads, ...]."""
 
-from opwright.ops.graph.builder import Builder, Decline, Value
+from opwright.graph.builder import Builder, Decline, Value
+from opwright.graph.matching import made_by, operands
 from opwright.rewrites.fuse.attention.logits import Logits, absorb, is_private
-from opwright.rewrites.matching import made_by, operands
 
 
 def _differ_by_folding(g: Builder, folded: Value, unfolded: Value) -> bool:

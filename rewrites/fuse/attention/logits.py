@@ -8,17 +8,17 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Builder, Decline, Value
+from opwright.graph.matching import bare_mask, made_by, operands
 from opwright.models import dtypes
 from opwright.models.graphs import attribute_values, describe, element_type
-from opwright.ops.graph.builder import Builder, Decline, Value
-from opwright.ops.masked_fill.definition import MASKED_FILL
-from opwright.ops.masked_softmax.definition import MASKED_SOFTMAX
+from opwright.ops.builtin.masked_fill.definition import MASKED_FILL
+from opwright.ops.builtin.masked_softmax.definition import MASKED_SOFTMAX
 from opwright.rewrites.fuse.attention.bias_range import may_cancel
 from opwright.rewrites.fuse.float16 import as_float32
-from opwright.rewrites.matching import bare_mask, made_by, operands
 
-FILL_OP = f"{MASKED_FILL.domain}::{MASKED_FILL.name}"
-SOFTMAX_OP = f"{MASKED_SOFTMAX.domain}::{MASKED_SOFTMAX.name}"
+FILL_OP = MASKED_FILL.qualified_name
+SOFTMAX_OP = MASKED_SOFTMAX.qualified_name
 _LONGEST_SEARCH = 8
 Lift: TypeAlias = Callable[[Value], Value]
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opwright.ops.graph.builder import Builder, Value
-from opwright.ops.masked_attention.definition import SWAP_HEADS_AND_TOKENS
+from opwright.graph.builder import Builder, Value
+from opwright.graph.matching import made_by, operands
+from opwright.ops.builtin.masked_attention.definition import SWAP_HEADS_AND_TOKENS
 from opwright.ops.shapes import Dims
 from opwright.rewrites.fuse.attention.logits import scaled_source, times, unchanged_source
-from opwright.rewrites.matching import made_by, operands
 
 
 class Arranged(NamedTuple):

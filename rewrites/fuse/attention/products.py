@@ -2,10 +2,13 @@
 
 import onnx_ir as ir
 
+from opwright.graph.builder import Decline, Value
+from opwright.graph.constants import is_constant
+from opwright.graph.matching import made_by, operands
 from opwright.models import dtypes
 from opwright.models.graphs import attribute_values, describe, element_type
-from opwright.ops.graph.builder import Decline, Value
-from opwright.ops.masked_attention.definition import MASKED_ATTENTION, SWAP_HEADS_AND_TOKENS
+from opwright.ops.builtin.masked_attention.definition import MASKED_ATTENTION, SWAP_HEADS_AND_TOKENS
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 from opwright.rewrites.fuse.attention import folded_heads
 from opwright.rewrites.fuse.attention.logits import (
     SOFTMAX_OP,
@@ -24,10 +27,8 @@ from opwright.rewrites.fuse.attention.operands import (
     trace,
     without_repeated_heads,
 )
-from opwright.rewrites.matching import is_foldable, made_by, operands
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
 
-ATTENTION_OP = f"{MASKED_ATTENTION.domain}::{MASKED_ATTENTION.name}"
+ATTENTION_OP = MASKED_ATTENTION.qualified_name
 _ON_THE_WAY_TO_SOFTMAX = {
     "Add",
     "Cast",
@@ -55,7 +56,7 @@ def fuse_masked_attention(g: Site, node: ir.Node) -> Replacement:
         maker = logits.scores.producer()
         raise Decline(f"the scores come from {describe(maker) if maker else 'outside the graph'}")
     query, key = operands(product, 2)
-    if is_foldable(key) or is_foldable(value):
+    if is_constant(key, g.facts) or is_constant(value, g.facts):
         raise Decline("the keys or values are constants, for which the runtime packs its MatMul")
     rank, ranks = g.rank(weights), [g.rank(each) for each in (query, key, value)]
     if not 2 <= min(ranks) <= max(*ranks, rank) <= 4:

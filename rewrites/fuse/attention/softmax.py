@@ -2,8 +2,10 @@
 
 import onnx_ir as ir
 
-from opwright.ops.graph.builder import Value
-from opwright.ops.masked_softmax.definition import MASKED_SOFTMAX
+from opwright.graph.builder import Value
+from opwright.graph.matching import made_by
+from opwright.ops.builtin.masked_softmax.definition import MASKED_SOFTMAX
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 from opwright.rewrites.fuse.attention.logits import (
     FILL_OP,
     SOFTMAX_OP,
@@ -14,8 +16,6 @@ from opwright.rewrites.fuse.attention.logits import (
     softmax_of,
     with_boolean_bias,
 )
-from opwright.rewrites.matching import made_by
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
 
 
 def _write(g: Site, logits: Logits) -> Value:

@@ -6,17 +6,17 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Decline, Value
+from opwright.graph.matching import operands
 from opwright.models import dtypes
 from opwright.models.graphs import attribute_values
-from opwright.ops.graph.builder import Decline, Value
-from opwright.ops.masked_attention.definition import MASKED_ATTENTION
+from opwright.ops.builtin.masked_attention.definition import MASKED_ATTENTION
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 from opwright.rewrites.fuse.attention.logits import Logits, with_boolean_bias
 from opwright.rewrites.fuse.attention.operands import trace, without_repeated_heads
 from opwright.rewrites.fuse.attention.products import attend
+from opwright.rewrites.lower.reading import is_wanted, optional_inputs, outputs_for
 from opwright.rewrites.lower.standard import attention as standard
-from opwright.rewrites.lower.standard.reading import is_wanted, optional_inputs, outputs_for
-from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
 
 
 @rule(Stage.FUSE, "Attention")

@@ -2,16 +2,16 @@
 
 import onnx_ir as ir
 
-from opwright.ops.graph.builder import Value
+from opwright.graph.builder import Value
+from opwright.graph.matching import operands
+from opwright.rewrites.engine.rule import Replacement, Site
 from opwright.rewrites.lower.microsoft.coverage import Attributes, lowering
-from opwright.rewrites.lower.standard.erf import gelu
-from opwright.rewrites.lower.standard.reading import (
+from opwright.rewrites.lower.reading import (
     add_if_present,
     optional_inputs,
     widened,
 )
-from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Replacement, Site
+from opwright.rewrites.lower.standard.erf import gelu
 
 
 @lowering("Gelu", "BiasGelu", "FastGelu")

@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Decline, Value
+from opwright.graph.matching import operands
 from opwright.models import dtypes
 from opwright.models.dtypes import Array
 from opwright.models.interpreter import run_on_onnxruntime
-from opwright.ops.graph.builder import Decline, Value
+from opwright.rewrites.engine.rule import Replacement, Site
+from opwright.rewrites.lower import attention_core as core
 from opwright.rewrites.lower.microsoft.coverage import Attributes, lowering
-from opwright.rewrites.lower.standard import attention_core as core
-from opwright.rewrites.lower.standard.reading import (
+from opwright.rewrites.lower.reading import (
     add_if_present,
     optional_inputs,
     outputs_for,
     widened,
 )
-from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Replacement, Site
 
 
 @lowering("Attention")

@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
+from opwright.graph.builder import Decline
 from opwright.models.interpreter import NodeReference
-from opwright.ops.graph.builder import Decline
-from opwright.rewrites.lower.standard.reading import settings
-from opwright.rewrites.rule import Replacement, Rule, Site, Stage, rule
+from opwright.rewrites.engine.rule import Replacement, Rule, Site, Stage, rule
+from opwright.rewrites.lower.reading import settings
 
 DOMAIN = "com.microsoft"
 REQUIRED = object()

@@ -5,12 +5,14 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Decline, Value
+from opwright.graph.matching import operands
 from opwright.models import dtypes
-from opwright.ops.graph.builder import Decline, Value
+from opwright.rewrites.engine.rule import Replacement, Site
+from opwright.rewrites.lower import attention_core as core
 from opwright.rewrites.lower.microsoft.attention import require_present_outputs
 from opwright.rewrites.lower.microsoft.coverage import Attributes, lowering
-from opwright.rewrites.lower.standard import attention_core as core
-from opwright.rewrites.lower.standard.reading import (
+from opwright.rewrites.lower.reading import (
     add_if_present,
     count_to,
     optional_inputs,
@@ -18,8 +20,6 @@ from opwright.rewrites.lower.standard.reading import (
     widened,
 )
 from opwright.rewrites.lower.standard.rotary import rotate, rotate_tokens
-from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Replacement, Site
 
 
 @lowering("RotaryEmbedding")

@@ -5,13 +5,13 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Decline, Value
+from opwright.graph.matching import operands
 from opwright.models import dtypes
 from opwright.models.dtypes import Array
-from opwright.ops.graph.builder import Decline, Value
+from opwright.rewrites.engine.rule import Replacement, Site
 from opwright.rewrites.lower.microsoft.coverage import Attributes, lowering
-from opwright.rewrites.lower.standard.reading import add_if_present, optional_inputs
-from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Replacement, Site
+from opwright.rewrites.lower.reading import add_if_present, optional_inputs
 
 _INT8_ACTIVATIONS = 4
 

@@ -2,11 +2,12 @@
 
 import onnx_ir as ir
 
+from opwright.graph.builder import Decline
+from opwright.graph.matching import operands
 from opwright.models import dtypes
-from opwright.ops.graph.builder import Decline
+from opwright.rewrites.engine.rule import Replacement, Site
 from opwright.rewrites.lower.microsoft.coverage import Attributes, lowering
-from opwright.rewrites.lower.standard.norms import normalize, normalize_last_axis
-from opwright.rewrites.lower.standard.reading import (
+from opwright.rewrites.lower.reading import (
     add_if_present,
     count_to,
     is_wanted,
@@ -14,8 +15,7 @@ from opwright.rewrites.lower.standard.reading import (
     outputs_for,
     widened,
 )
-from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Replacement, Site
+from opwright.rewrites.lower.standard.norms import normalize, normalize_last_axis
 
 
 @lowering(

@@ -1,1 +1,1 @@
-"""Standard ops that an older opset lacks, or for which a target has no kernel."""
+"""Lowerings of ONNX's own ops, by family."""

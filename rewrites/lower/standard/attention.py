@@ -6,18 +6,19 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Value
+from opwright.graph.matching import operands
 from opwright.models import dtypes
 from opwright.models.graphs import attribute_values
-from opwright.ops.graph.builder import Value
+from opwright.models.providers import CPU_PROVIDER
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.lower import attention_core as core
 from opwright.rewrites.lower.functions import expand_function
-from opwright.rewrites.lower.standard import attention_core as core
-from opwright.rewrites.lower.standard.reading import (
+from opwright.rewrites.lower.reading import (
     is_wanted,
     optional_inputs,
     outputs_for,
 )
-from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
 from opwright.rewrites.targets.onnxruntime_cpu import registered_kernels
 
 _WEIGHTS_MODE = 3
@@ -68,7 +69,7 @@ def hides_at_lowest(g: Site, node: ir.Node) -> bool:
     That is so on onnxruntime's kernel. Without one, it runs ONNX's body, which gives an average.
     """
     (query,), (mask,) = operands(node, 1), optional_inputs(node, 3, 4)
-    kernels = registered_kernels("CPUExecutionProvider", "", node.op_type)
+    kernels = registered_kernels(CPU_PROVIDER, "", node.op_type)
     return (
         mask is not None
         and g.dtype(mask) == g.dtype(query)

@@ -3,13 +3,13 @@
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Decline, Value
+from opwright.graph.matching import operands
 from opwright.models import dtypes
 from opwright.models.graphs import attribute_values
-from opwright.ops.graph.builder import Decline, Value
-from opwright.rewrites.lower.standard.reading import count_to, optional_inputs
-from opwright.rewrites.matching import operands
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.lower.reading import count_to, optional_inputs
 from opwright.rewrites.opsets import older_opset_that_runs
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
 
 
 @rule(Stage.LOWER, "DequantizeLinear")

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Builder, Value, ValueLike
+from opwright.graph.matching import operands
 from opwright.models import dtypes
-from opwright.ops.graph.builder import Builder, Operand, Value
-from opwright.rewrites.lower.standard.reading import widened
-from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.lower.reading import widened
 
 # The next two use a series near zero. The shorter way, which corrects for the rounding of 1 + x,
 # is undone by runtimes that simplify (1 + x) - 1 to x.
@@ -47,7 +47,7 @@ def expm1(g: Builder, given: Value) -> Value:
 
 def _polynomial(g: Builder, x: Value, coefficients: Sequence[float]) -> Value:
     """The constant term comes first."""
-    result: Operand = coefficients[-1]
+    result: ValueLike = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         result = g.Add(g.Mul(x, result), coefficient)
     assert isinstance(result, Value)

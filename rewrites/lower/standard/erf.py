@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Builder, Decline, Value, ValueLike
+from opwright.graph.matching import operands
 from opwright.models import dtypes
 from opwright.models.interpreter import evaluate_node
-from opwright.ops.graph.builder import Builder, Decline, Operand, Value
-from opwright.ops.linear.activations import ACTIVATIONS, gelu_from_primitives
-from opwright.rewrites.lower.standard.reading import widened
-from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
+from opwright.ops.builtin.linear.activations import ACTIVATIONS, gelu_from_primitives
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.lower.reading import widened
 
 
 def gelu(g: Builder, x: Value, approximate: str) -> Value:
@@ -60,8 +60,8 @@ def erf_as_series(g: Site, node: ir.Node) -> Replacement:
 
     first, *rest = np.polynomial.chebyshev.chebinterpolate(over_x, degree).tolist()
     twice = g.Sub(g.Mul(g.Mul(x, x), 4 / end**2), 2)
-    last: Operand = rest.pop()
-    before: Operand = 0
+    last: ValueLike = rest.pop()
+    before: ValueLike = 0
     for coefficient in reversed(rest):  # Clenshaw's recurrence
         last, before = g.Sub(g.Add(g.Mul(twice, last), coefficient), before), last
     series = g.Sub(g.Add(g.Mul(g.Mul(twice, 0.5), last), first), before)

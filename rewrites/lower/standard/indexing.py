@@ -3,12 +3,12 @@
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Value, ValueLike
+from opwright.graph.matching import operands
 from opwright.models import dtypes
 from opwright.models.graphs import attribute_values
-from opwright.ops.graph.builder import Operand, Value
-from opwright.rewrites.lower.standard.reading import count_to, optional_inputs, widened
-from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.lower.reading import count_to, optional_inputs, widened
 
 
 @rule(Stage.LOWER, "GatherND", "ScatterND")
@@ -29,7 +29,7 @@ def scatter_mean_as_sums(g: Site, node: ir.Node) -> Replacement:
     if attributes.get("reduction") != "mean":
         return None
 
-    def total(start: Operand, added: Operand) -> Value:
+    def total(start: ValueLike, added: ValueLike) -> Value:
         adding = attributes | {"reduction": "add"}
         return g.multi(node.op_type, 1, start, indices, added, **adding)[0]
 

@@ -4,17 +4,17 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from opwright.graph.builder import Builder, Decline, Value
+from opwright.graph.matching import operands
 from opwright.models import dtypes
-from opwright.ops.graph.builder import Builder, Decline, Value
-from opwright.rewrites.lower.standard.reading import (
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.lower.reading import (
     add_if_present,
     optional_inputs,
     outputs_for,
     settings,
     widened,
 )
-from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
 
 
 class Normalized(NamedTuple):

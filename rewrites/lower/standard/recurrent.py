@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 
 # X and the initial states.
 _BATCHED_INPUTS = (0, 5, 6)

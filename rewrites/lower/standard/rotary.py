@@ -1,16 +1,14 @@
 """Rotary position embedding."""
 
-import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Builder, Value
+from opwright.graph.matching import operands
 from opwright.models.graphs import attribute_values
-from opwright.ops.graph.builder import Builder, Value
-from opwright.rewrites.lower.standard import attention_core as core
-from opwright.rewrites.lower.standard.reading import optional_inputs, widened
-from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
-
-_END = np.iinfo(np.int64).max
+from opwright.ops.shapes import END
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.lower import attention_core as core
+from opwright.rewrites.lower.reading import optional_inputs, widened
 
 
 def rotate(g: Builder, heads: Value, cos: Value, sin: Value, is_interleaved: bool) -> Value:
@@ -34,7 +32,7 @@ def rotate(g: Builder, heads: Value, cos: Value, sin: Value, is_interleaved: boo
         leading = [0, 0, 0] if is_static else g.Slice(g.Shape(x), [0], [3], [0])
         parts = [g.Reshape(paired, g.Concat(leading, turned, axis=0))]
     if g.constant(turned) is None or g.known(turned) != [g.dim(x, 3)]:
-        parts.append(g.Slice(x, turned, [_END], [3]))
+        parts.append(g.Slice(x, turned, [END], [3]))
     return g.cast(g.Concat(*parts, axis=3) if len(parts) > 1 else parts[0], g.dtype(heads))
 
 

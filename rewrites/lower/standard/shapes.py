@@ -5,14 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Decline, Value
+from opwright.graph.matching import operands
 from opwright.models import dtypes
 from opwright.models.graphs import attribute_values
-from opwright.ops.graph.builder import Decline, Value
-from opwright.rewrites.lower.standard.reading import count_to, optional_inputs
-from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
-
-_END = np.iinfo(np.int64).max
+from opwright.ops.shapes import END
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.lower.reading import count_to, optional_inputs
 
 
 @rule(Stage.LOWER, "Split")
@@ -39,7 +38,7 @@ def shape_then_slice(g: Site, node: ir.Node) -> Replacement:
     get = attribute_values(node).get
     if not node.attributes:
         return None
-    return g.Slice(g.Shape(*operands(node, 1)), [get("start", 0)], [get("end", _END)], [0])
+    return g.Slice(g.Shape(*operands(node, 1)), [get("start", 0)], [get("end", END)], [0])
 
 
 @rule(Stage.LOWER, "Reshape")

@@ -6,14 +6,14 @@ The rules come late, so that a target's own kernel in a wider type is tried firs
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Builder, Decline, Value
+from opwright.graph.matching import operands
 from opwright.models import dtypes
 from opwright.models.graphs import attribute_values
-from opwright.ops.graph.builder import Builder, Decline, Value
+from opwright.rewrites.engine.rule import Order, Replacement, Site, Stage, rule
+from opwright.rewrites.lower.reading import optional_inputs, settings, widened
 from opwright.rewrites.lower.standard.elementwise import expm1
 from opwright.rewrites.lower.standard.norms import standardize
-from opwright.rewrites.lower.standard.reading import optional_inputs, settings, widened
-from opwright.rewrites.matching import operands
-from opwright.rewrites.rule import Order, Replacement, Site, Stage, rule
 
 _SELU = {"alpha": 1.67326319217681884765625, "gamma": 1.05070102214813232421875}
 

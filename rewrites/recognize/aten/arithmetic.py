@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from opwright.graph.builder import Decline, Value
 from opwright.models import dtypes
 from opwright.models.dtypes import Array, DType
-from opwright.ops.graph.builder import Decline, Value
-from opwright.ops.masked_fill.definition import may_hold_negative_zero, select_exactly
+from opwright.ops.builtin.masked_fill.definition import may_hold_negative_zero, select_exactly
 from opwright.ops.shapes import require
+from opwright.rewrites.engine.rule import Replacement, Rule, Site
 from opwright.rewrites.recognize.aten.promotion import (
     Given,
     as_float,
@@ -20,7 +21,6 @@ from opwright.rewrites.recognize.aten.promotion import (
     write,
 )
 from opwright.rewrites.recognize.aten.table import Term, aten
-from opwright.rewrites.rule import Replacement, Rule, Site
 
 
 def _summing(name: str, subtracts: bool, is_reversed: bool = False) -> Rule:

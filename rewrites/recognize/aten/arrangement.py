@@ -2,14 +2,13 @@
 
 import numpy as np
 
+from opwright.graph.builder import Decline, Value
 from opwright.models.dtypes import Array
-from opwright.ops.graph.builder import Decline, Value
-from opwright.ops.graph.inference import END
-from opwright.ops.shapes import require
+from opwright.ops.shapes import END, require
+from opwright.rewrites.engine.rule import Replacement, Site
 from opwright.rewrites.recognize.aten.layout import axis_of, length_of, swap_axes
 from opwright.rewrites.recognize.aten.promotion import to_array, to_value
 from opwright.rewrites.recognize.aten.table import aten
-from opwright.rewrites.rule import Replacement, Site
 
 
 @aten("mT", np.matrix_transpose)

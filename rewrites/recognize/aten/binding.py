@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Decline, Value
+from opwright.graph.facts import is_sequence, shape_of
 from opwright.models import dtypes
 from opwright.models.dtypes import Array
 from opwright.models.graphs import attribute_values, element_type, op_name, to_array
-from opwright.ops.graph.builder import Decline, Value
-from opwright.ops.graph.facts import is_sequence, shape_of
 from opwright.rewrites.recognize.aten.schemas import Argument, Schema
 
 # The position of an input, the contents of an attribute or of a default, or None.

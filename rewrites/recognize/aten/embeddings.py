@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from opwright.graph.builder import Value
 from opwright.models import dtypes
 from opwright.models.dtypes import Array
-from opwright.ops.graph.builder import Value
 from opwright.ops.shapes import require
+from opwright.rewrites.engine.rule import Replacement, Site
 from opwright.rewrites.recognize.aten.promotion import to_array, working_type, write
 from opwright.rewrites.recognize.aten.table import aten
-from opwright.rewrites.rule import Replacement, Site
 
 _SUM, _MEAN, _MAX = range(3)
 _NEGATIVE = "an index is negative"

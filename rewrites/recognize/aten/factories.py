@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from opwright.graph.builder import Decline, Value
 from opwright.models import dtypes
 from opwright.models.dtypes import Array, DType
-from opwright.ops.graph.builder import Decline, Value
+from opwright.rewrites.engine.rule import Replacement, Rule, Site
 from opwright.rewrites.recognize.aten.promotion import (
     Given,
     result_type,
@@ -16,7 +17,6 @@ from opwright.rewrites.recognize.aten.promotion import (
     to_value,
 )
 from opwright.rewrites.recognize.aten.table import Number, Term, aten
-from opwright.rewrites.rule import Replacement, Rule, Site
 
 
 def _fill(g: Site, shape: Value, value: Term, dtype: DType) -> Value:

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from opwright.graph.builder import Decline, Value
 from opwright.models import dtypes
 from opwright.models.dtypes import Array, DType
-from opwright.ops.graph.builder import Decline, Value
 from opwright.ops.shapes import require
+from opwright.rewrites.engine.rule import Replacement, Site
 from opwright.rewrites.recognize.aten.layout import length_of, swap_axes, triangle_mask
 from opwright.rewrites.recognize.aten.promotion import (
     evaluate,
@@ -20,7 +21,6 @@ from opwright.rewrites.recognize.aten.promotion import (
 from opwright.rewrites.recognize.aten.reductions import along_axis, reduce, softmax_of
 from opwright.rewrites.recognize.aten.table import aten
 from opwright.rewrites.recognize.sequences.lists import named_pieces
-from opwright.rewrites.rule import Replacement, Site
 
 
 def _product(g: Site, a: Value, b: Value) -> Value:

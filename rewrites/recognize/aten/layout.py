@@ -5,16 +5,15 @@ import math
 
 import numpy as np
 
+from opwright.graph.builder import Decline, Value
+from opwright.graph.facts import is_sequence
+from opwright.graph.matching import integer_in
 from opwright.models import dtypes
 from opwright.models.dtypes import Array
-from opwright.ops.graph.builder import Decline, Value
-from opwright.ops.graph.facts import is_sequence
-from opwright.ops.graph.inference import END
-from opwright.ops.shapes import positive_axis, require
-from opwright.rewrites.matching import integer_in
+from opwright.ops.shapes import END, positive_axis, require
+from opwright.rewrites.engine.rule import Replacement, Rule, Site
 from opwright.rewrites.recognize.aten.table import aten
 from opwright.rewrites.recognize.sequences.lists import named_pieces
-from opwright.rewrites.rule import Replacement, Rule, Site
 
 
 def axis_of(g: Site, x: Value, dim: int) -> int:

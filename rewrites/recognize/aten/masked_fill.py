@@ -3,14 +3,14 @@
 import ml_dtypes
 import numpy as np
 
+from opwright.graph.builder import Value
 from opwright.models import dtypes
 from opwright.models.dtypes import Array, DType
-from opwright.ops.graph.builder import Value
-from opwright.ops.masked_fill.definition import MASKED_FILL
-from opwright.ops.quantized_masked_fill.definition import QUANTIZED_MASKED_FILL
+from opwright.ops.builtin.masked_fill.definition import MASKED_FILL
+from opwright.ops.builtin.quantized_masked_fill.definition import QUANTIZED_MASKED_FILL
+from opwright.rewrites.engine.rule import Replacement, Site
 from opwright.rewrites.recognize.aten.quantized import as_scalar, parameters_of
 from opwright.rewrites.recognize.aten.table import aten
-from opwright.rewrites.rule import Replacement, Site
 
 
 def convert_scalar(value: Array, dtype: DType) -> Array:
@@ -53,10 +53,14 @@ def masked_fill(
 ) -> Replacement:
     """A quantized `x` comes with its scale and zero point; see `quantized.py`."""
     mask = g.cast(mask, dtypes.BOOL)  # older PyTorch took uint8 masks
-    if scale is None:
+    if scale is None or zero_point is None:
         result: Value = g.call(MASKED_FILL, x, mask, _fill_value(g, value, g.dtype(x)))
     else:
         value = _fill_value(g, value, dtypes.FLOAT32)
+        scale, zero_point = (
+            as_scalar(g, scale, dtypes.FLOAT32),
+            as_scalar(g, zero_point, g.dtype(x)),
+        )
         result = g.call(QUANTIZED_MASKED_FILL, x, mask, value, scale, zero_point, torch_rounding=1)
     return result
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from opwright.graph.builder import Decline, Value
 from opwright.models import dtypes
 from opwright.models.dtypes import Array
-from opwright.ops.graph.builder import Decline, Value
 from opwright.ops.shapes import require
+from opwright.rewrites.engine.rule import Replacement, Rule, Site
 from opwright.rewrites.recognize.aten.arithmetic import extreme
 from opwright.rewrites.recognize.aten.layout import axis_of
 from opwright.rewrites.recognize.aten.promotion import (
@@ -22,7 +23,6 @@ from opwright.rewrites.recognize.aten.promotion import (
     write,
 )
 from opwright.rewrites.recognize.aten.table import aten
-from opwright.rewrites.rule import Replacement, Rule, Site
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 _GELU_CUBIC = 0.044715

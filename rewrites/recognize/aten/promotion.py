@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opwright.graph.builder import Builder, Decline, Value
 from opwright.models import dtypes
 from opwright.models.dtypes import Array, DType
-from opwright.ops.graph.builder import Builder, Decline, Value
 from opwright.rewrites.recognize.aten.table import Number, RunTimeNumber, Term
 
 # What a reference gets for a `Term`.

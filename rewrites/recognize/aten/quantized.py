@@ -1,31 +1,32 @@
 """PyTorch's per-tensor quantized tensors, which become plain integers.
 
-Such a tensor carries its scale and zero point, and an ONNX value cannot. So the rule that makes
-one hands both, as two more inputs, to each operator downstream that needs them. In references
-they travel as metadata of the array's dtype, which NumPy keeps wherever it only moves elements.
+Such a tensor carries its scale and zero point, and an ONNX value cannot. So each operator that
+needs them first gets both as two more inputs, from the operator that quantized the tensor. In
+references they travel as metadata of the array's dtype, which NumPy keeps when it moves elements.
 """
 
 import dataclasses
-from collections.abc import Sequence
-from typing import cast
 
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Decline, Value
+from opwright.graph.matching import operands
 from opwright.models import dtypes
 from opwright.models.dtypes import Array, DType
 from opwright.models.graphs import describe, op_name
-from opwright.ops.graph.builder import Decline, Value
-from opwright.ops.quantized_masked_fill.definition import reciprocal, saturate
-from opwright.rewrites.recognize.aten.binding import QUANTIZED
+from opwright.ops.builtin.quantized_masked_fill.definition import reciprocal, saturate
+from opwright.rewrites.engine.rule import Replacement, Rule, Site, Stage, rule
+from opwright.rewrites.recognize.aten.binding import QUANTIZED, bind
+from opwright.rewrites.recognize.aten.schemas import all_schemas
 from opwright.rewrites.recognize.aten.table import aten
-from opwright.rewrites.rule import Replacement, Rule, Site
 
 # By PyTorch's codes for qint8, quint8 and qint32.
 _STORAGE = {12: dtypes.INT8, 13: dtypes.UINT8, 14: dtypes.INT32}
 
+QUANTIZING_OPS = ("aten::quantize_per_tensor", "aten::_make_per_tensor_quantized_tensor")
 # Ops that need the scale and the zero point of a quantized first input.
-_TAKE_PARAMETERS = frozenset(["masked_fill", "dequantize"])
+_TAKE_PARAMETERS = ("masked_fill", "dequantize")
 # Ops whose results have the same scale and zero point as that input.
 _KEEP_PARAMETERS = frozenset(
     """
@@ -66,42 +67,53 @@ def _check_zero_point(zero_point: Array | None, dtype: DType) -> None:
         raise Decline(f"the zero point {zero_point.item()} does not fit in {dtype}")
 
 
-def _readers_of_parameters(g: Site, quantized: Value) -> list[ir.Node]:
+def _short_name(node: ir.Node) -> str:
+    return op_name(node).removeprefix("aten::").strip("_")
+
+
+def _check_readers(g: Site, quantized: Value) -> None:
     """Declines if the tensor goes anywhere that would take it for plain integers."""
-    readers, pending = [], [quantized]
+    pending = [quantized]
     while pending:
         value = pending.pop()
         if value.is_graph_output() and value.graph is not g.facts.model.graph:
             raise Decline(f"the quantized tensor {value.name!r} leaves a subgraph or a function")
         for node, position in value.uses():
-            name = op_name(node).removeprefix("aten::").strip("_")
+            name = _short_name(node)
             if position == 1 and name in ("expand_as", "reshape_as", "view_as"):
                 continue  # for its shape alone
             is_known = name in _KEEP_PARAMETERS or name in _DROP_PARAMETERS
-            if position or not is_known:
+            lacks_parameters = name in _TAKE_PARAMETERS and QUANTIZED not in node.attributes
+            if position or not is_known or lacks_parameters:
                 raise Decline(f"{describe(node)} is not supported on a quantized tensor")
-            if name in _TAKE_PARAMETERS:
-                readers.append(node)
             if name in _KEEP_PARAMETERS:
                 pending += node.outputs
-    return readers
 
 
-def _handing_on_parameters(entry: Rule) -> Rule:
-    """For an entry that gives the integers, the scale and the zero point of its one output."""
-
+def _with_checked_readers(entry: Rule) -> Rule:
     def apply(g: Site, node: ir.Node) -> Replacement:
-        integers, *parameters = cast(Sequence[Value], entry.apply(g, node))
-        # The readers are edited last, when nothing can decline or need another opset.
-        for reader in _readers_of_parameters(g, node.outputs[0]):
-            reader.attributes.add(ir.AttrInt64(QUANTIZED, 1))
-            count = len(reader.inputs)
-            reader.resize_inputs(count + len(parameters))
-            for position, parameter in enumerate(parameters, count):
-                reader.replace_input_with(position, parameter)
+        integers = entry.apply(g, node)
+        _check_readers(g, node.outputs[0])
         return integers
 
     return dataclasses.replace(entry, apply=apply)
+
+
+@rule(Stage.PREPARE, *(f"aten::{op}{end}" for op in _TAKE_PARAMETERS for end in ("", "_")))
+def aten_quantization_parameters(g: Site, node: ir.Node) -> Replacement:
+    """Give an operator on a quantized tensor that tensor's scale and zero point."""
+    source = None if QUANTIZED in node.attributes else operands(node, 1)[0].producer()
+    while source is not None and _short_name(source) in _KEEP_PARAMETERS:
+        source = operands(source, 1)[0].producer()
+    if source is None or op_name(source) not in QUANTIZING_OPS:
+        return None
+    overloads = all_schemas()[op_name(source).removeprefix("aten::")]
+    parameters = bind(source, source.inputs, overloads)[1][1:3]
+    inputs = [
+        source.inputs[each] if isinstance(each, int) else g.const(each) for each in parameters
+    ]
+    attributes = [*node.attributes.values(), ir.AttrInt64(QUANTIZED, 1)]
+    return g.emit(node.domain, node.op_type, [*node.inputs, *inputs], attributes, len(node.outputs))
 
 
 def _make_reference(integers: Array, scale: Array, zero_point: Array) -> Array:
@@ -121,7 +133,7 @@ def _quantize_reference(x: Array, scale: Array, zero_point: Array, dtype: Array)
     return _make_reference(integers, scale, zero_point)
 
 
-@_handing_on_parameters
+@_with_checked_readers
 @aten("quantize_per_tensor", _quantize_reference)
 def quantize_per_tensor(
     g: Site, x: Value, scale: Value, zero_point: Value, dtype: Value
@@ -138,8 +150,7 @@ def quantize_per_tensor(
     wide = dtypes.FLOAT64 if is_fused else dtypes.FLOAT32
     levels = g.Add(g.Mul(g.cast(x, wide), g.cast(inverse, wide)), g.cast(zero_point, wide))
     nan_level = limits.min if storage == dtypes.INT32 else limits.max
-    integers = saturate(g, g.Round(g.cast(levels, dtypes.FLOAT32)), storage, nan_level)
-    return integers, scale, zero_point
+    return saturate(g, g.Round(g.cast(levels, dtypes.FLOAT32)), storage, nan_level)
 
 
 def _is_fusion_harmless(g: Site, inverse: Value, zero_point: Value) -> bool:
@@ -149,13 +160,13 @@ def _is_fusion_harmless(g: Site, inverse: Value, zero_point: Value) -> bool:
     return bool(is_power_of_two or g.constant(zero_point) == 0)
 
 
-@_handing_on_parameters
+@_with_checked_readers
 @aten("_make_per_tensor_quantized_tensor", _make_reference)
 def make_quantized(g: Site, x: Value, scale: Value, zero_point: Value) -> Replacement:
     if (storage := g.dtype(x)) not in _STORAGE.values():
         raise Decline(f"PyTorch has no quantized type that is stored as {storage}")
     _check_zero_point(g.constant(zero_point), storage)
-    return x, as_scalar(g, scale, dtypes.FLOAT32), as_scalar(g, zero_point, storage)
+    return x
 
 
 def _dequantize_reference(x: Array) -> Array:
@@ -176,8 +187,8 @@ def dequantize(
         if not dtypes.is_float(g.dtype(x)):
             raise Decline(f"the scale and the zero point of {x.name!r} are not in the model")
         return g.cast(x, dtypes.FLOAT32)
-    centred = g.Sub(g.cast(x, dtypes.INT32), g.cast(zero_point, dtypes.INT32))
-    return g.Mul(g.cast(centred, dtypes.FLOAT32), scale)
+    centred = g.Sub(g.cast(x, dtypes.INT32), as_scalar(g, zero_point, dtypes.INT32))
+    return g.Mul(g.cast(centred, dtypes.FLOAT32), as_scalar(g, scale, dtypes.FLOAT32))
 
 
 @aten("int_repr", lambda x: x.view(x.dtype.type))

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from opwright.graph.builder import Decline, Value
 from opwright.models import dtypes
 from opwright.models.dtypes import Array, DType
-from opwright.ops.graph.builder import Decline, Value
 from opwright.ops.shapes import require
+from opwright.rewrites.engine.rule import Replacement, Rule, Site
 from opwright.rewrites.recognize.aten.arithmetic import extreme
 from opwright.rewrites.recognize.aten.layout import axis_of, swap_axes
 from opwright.rewrites.recognize.aten.promotion import (
@@ -20,7 +21,6 @@ from opwright.rewrites.recognize.aten.promotion import (
     write,
 )
 from opwright.rewrites.recognize.aten.table import aten
-from opwright.rewrites.rule import Replacement, Rule, Site
 
 
 def reduce(g: Site, op_type: str, x: Value, dims: list[int] | None, keepdim: bool) -> Value:

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Decline, Value
+from opwright.graph.facts import is_sequence
+from opwright.graph.matching import integer_in
 from opwright.models import dtypes
 from opwright.models.dtypes import Array
-from opwright.ops.graph.builder import Decline, Value
-from opwright.ops.graph.facts import is_sequence
 from opwright.ops.shapes import positive_axis, require
-from opwright.rewrites.matching import integer_in
+from opwright.rewrites.engine.rule import Replacement, Rule, Site, Stage, rule
 from opwright.rewrites.recognize.aten import promotion
 from opwright.rewrites.recognize.aten.layout import axis_of
 from opwright.rewrites.recognize.aten.table import aten
 from opwright.rewrites.recognize.sequences import cuts
 from opwright.rewrites.recognize.sequences.lists import named_pieces
-from opwright.rewrites.rule import Replacement, Rule, Site, Stage, rule
 
 _UNEVEN = "the number of sections must be a divisor of the axis"
 

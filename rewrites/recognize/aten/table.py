@@ -23,14 +23,14 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Decline, Value
+from opwright.graph.matching import made_by, operands
 from opwright.models.dtypes import Array
 from opwright.models.graphs import op_name
-from opwright.ops.graph.builder import Decline, Value
-from opwright.rewrites.editing import RULE_KEY
-from opwright.rewrites.matching import made_by, operands
+from opwright.rewrites.engine.editing import RULE_KEY
+from opwright.rewrites.engine.rule import Replacement, Rule, Site, Stage, known_if_users
 from opwright.rewrites.recognize.aten.binding import QUANTIZED, UNPACKED, bind
 from opwright.rewrites.recognize.aten.schemas import Schema, all_schemas, parse_schema
-from opwright.rewrites.rule import Replacement, Rule, Site, Stage
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,8 @@ def aten(name: str, reference: Callable[..., Any], *aliases: str) -> Callable[[C
     def make(convert: Convert) -> Rule:
         entry = _Entry(overloads, reference, convert)
         label, summary = f"aten-{word.replace('_', '-').lower()}", f"Recognise PyTorch's {word}."
-        return Rule(label, summary, Stage.RECOGNIZE, (*overloads,), entry.apply, entry.evaluate)
+        made = Rule(label, summary, Stage.RECOGNIZE, (*overloads,), entry.apply, entry.evaluate)
+        return known_if_users(made, convert.__module__)
 
     return make
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from opwright.graph import removal
+from opwright.graph.builder import Builder, Decline, Value
+from opwright.graph.facts import is_sequence
 from opwright.models.graphs import subgraphs
-from opwright.ops.graph.builder import Builder, Decline, Value
-from opwright.ops.graph.facts import is_sequence
-from opwright.rewrites import editing
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 from opwright.rewrites.recognize.sequences.lists import named_pieces
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
 
 
 @rule(Stage.RECOGNIZE, "If")
@@ -46,5 +46,5 @@ def _spread(g: Builder, branch: ir.Graph, counts: Sequence[int]) -> ir.Graph:
         pieces = (named_pieces(result) or ()) if count else [result]
         outputs += [body.Identity(piece) for piece in pieces]
     graph = ir.Graph([], outputs, nodes=body.nodes, name=branch.name)
-    editing.remove_unread(body.nodes)
+    removal.remove_unread(body.nodes)
     return graph

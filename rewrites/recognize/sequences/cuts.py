@@ -6,13 +6,13 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph import removal
+from opwright.graph.builder import Builder, Decline, Value
+from opwright.graph.matching import integer_in
 from opwright.models import dtypes
 from opwright.models.dtypes import DType
-from opwright.ops.graph.builder import Builder, Decline, Value
-from opwright.ops.graph.inference import END
-from opwright.ops.tensor_split.definition import TENSOR_SPLIT
-from opwright.rewrites import editing
-from opwright.rewrites.matching import integer_in
+from opwright.ops.builtin.tensor_split.definition import TENSOR_SPLIT
+from opwright.ops.shapes import END
 
 MOST_PIECES = 65536
 
@@ -88,5 +88,5 @@ def collect(
     body = Builder(g.facts, "piece")
     outputs = [body.Identity(going), body.SequenceInsert(so_far, piece(body, turn))]
     graph = ir.Graph([turn, going, so_far], outputs, nodes=body.nodes, name="collect")
-    editing.remove_unread(body.nodes)
+    removal.remove_unread(body.nodes)
     return g.Loop(g.scalar(count), np.array(True), empty, body=graph)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from opwright.graph.builder import Builder, Decline, Value
+from opwright.graph.matching import integer_in, is_size_of, made_by, operands, same_integer
 from opwright.models.graphs import op_name
-from opwright.ops.graph.builder import Builder, Decline, Value
-from opwright.ops.graph.inference import END
-from opwright.rewrites.matching import integer_in, is_size_of, made_by, operands, same_integer
+from opwright.ops.shapes import END
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 from opwright.rewrites.recognize.sequences import cuts, loops
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
 
 _EDITS = ("SequenceInsert", "SequenceErase")
 

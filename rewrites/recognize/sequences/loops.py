@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from opwright.graph.builder import Builder, Decline, Value
+from opwright.graph.facts import constant_of
+from opwright.graph.matching import integer_in, made_by, same_integer
 from opwright.models import dtypes
 from opwright.models.graphs import element_type, nested_graphs, op_name
 from opwright.models.interpreter import turn_shape
-from opwright.ops.graph.builder import Builder, Decline, Value
-from opwright.ops.graph.facts import constant_of
-from opwright.rewrites.matching import integer_in, made_by, same_integer
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 from opwright.rewrites.recognize.sequences import cuts
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
 
 MOST_UNROLLED_NODES = 8192
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from opwright.graph.builder import Builder, Decline, Value
+from opwright.graph.matching import integer_in, made_by, operands
 from opwright.models import dtypes
-from opwright.ops.graph.builder import Builder, Decline, Value
-from opwright.rewrites.matching import integer_in, made_by, operands
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 from opwright.rewrites.recognize.sequences.lists import named_pieces
 from opwright.rewrites.recognize.sequences.loops import LoopPieces, appended_by
 from opwright.rewrites.recognize.sequences.splits import SplitPieces
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
 
 
 def computed_pieces(g: Builder, sequence: Value) -> SplitPieces | LoopPieces:

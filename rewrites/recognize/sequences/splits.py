@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from opwright.graph.builder import Builder, Decline, Value
+from opwright.graph.matching import integer_in, made_by, operands, same_integer
 from opwright.models import dtypes
 from opwright.models.graphs import op_name
-from opwright.ops.graph.builder import Builder, Decline, Value
-from opwright.ops.tensor_split.definition import TENSOR_SPLIT
-from opwright.rewrites.matching import integer_in, made_by, operands, same_integer
+from opwright.ops.builtin.tensor_split.definition import TENSOR_SPLIT
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 from opwright.rewrites.recognize.sequences import cuts
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
 
 # Reading less than this share of the pieces is cheaper with a Slice for each.
 _FEW = 1 / 4

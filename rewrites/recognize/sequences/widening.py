@@ -2,13 +2,13 @@
 
 import onnx_ir as ir
 
+from opwright.graph.builder import Builder, Decline, Value
+from opwright.graph.matching import made_by, operands
 from opwright.models import dtypes
 from opwright.models.graphs import element_type, op_name
-from opwright.ops.graph.builder import Builder, Decline, Value
-from opwright.rewrites.matching import made_by, operands
+from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 from opwright.rewrites.recognize.sequences import cuts
 from opwright.rewrites.recognize.sequences.loops import LoopPieces
-from opwright.rewrites.rule import Replacement, Site, Stage, rule
 
 _MAKERS = ("SplitToSequence", "SequenceConstruct")
 

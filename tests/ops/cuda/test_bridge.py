@@ -10,19 +10,19 @@ import onnxruntime
 import pytest
 
 import opwright
+from opwright.graph.sample_models import sample_model
 from opwright.models.errors import InputError, RunError
 from opwright.models.runners import OnnxRuntimeRunner, quiet_options
 from opwright.ops import catalog
+from opwright.ops.bridge import nodes
+from opwright.ops.bridge.cuda_nodes import CUDA
+from opwright.ops.bridge.registration import register_for
+from opwright.ops.builtin.masked_fill.definition import MASKED_FILL
+from opwright.ops.builtin.sparse_fill_empty_rows.definition import SPARSE_FILL_EMPTY_ROWS
+from opwright.ops.builtin.tensor_split.definition import TENSOR_SPLIT
 from opwright.ops.cuda import availability, driver, stream
-from opwright.ops.cuda.bridge import CUDA
 from opwright.ops.cuda.context import host_inputs
-from opwright.ops.graph.sample_models import sample_model
-from opwright.ops.masked_fill.definition import MASKED_FILL
 from opwright.ops.record import Sample
-from opwright.ops.runtime import nodes
-from opwright.ops.runtime.registration import register_for
-from opwright.ops.sparse_fill_empty_rows.definition import SPARSE_FILL_EMPTY_ROWS
-from opwright.ops.tensor_split.definition import TENSOR_SPLIT
 from tests.ops.cuda.backends import check, each_op, runner, samples_of
 from tests.ops.cuda.stand_in import StandIn
 

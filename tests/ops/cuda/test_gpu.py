@@ -3,11 +3,11 @@
 import pytest
 
 import opwright
+from opwright.graph.sample_models import sample_model
+from opwright.models.providers import CUDA_PROVIDER
 from opwright.models.runners import OnnxRuntimeRunner, quiet_options
 from opwright.ops.cuda import availability, driver
 from opwright.ops.cuda.stream import Stream
-from opwright.ops.graph.sample_models import sample_model
-from opwright.ops.runtime.registration import CUDA_PROVIDER
 from tests.ops.cuda.backends import OPS, check, runner, samples_of
 
 

@@ -7,11 +7,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from opwright.ops.builtin.tensor_split.cuda import _copy_piece
 from opwright.ops.cuda import Buffer
 from opwright.ops.cuda.compilation import compile_for
 from opwright.ops.cuda.context import Launch
 from opwright.ops.record import Sample
-from opwright.ops.tensor_split.cuda import _copy_piece
 from tests.ops.cuda.backends import Interpreter, check, each_op, leaves, runner, samples_of
 
 # The least that a block may use on a card of each generation.
@@ -61,8 +61,8 @@ def test_offsets_beyond_32_bits(tmp_path):
 def test_masked_tiles_are_skipped(form, monkeypatch):
     from triton.runtime.interpreter import interpreter_builder
 
-    from opwright.ops.masked_attention.cuda import masked_attention
-    from opwright.ops.masked_attention.definition import MASKED_ATTENTION
+    from opwright.ops.builtin.masked_attention.cuda import masked_attention
+    from opwright.ops.builtin.masked_attention.definition import MASKED_ATTENTION
 
     op = dataclasses.replace(MASKED_ATTENTION, cuda=masked_attention)
     dot = mock.Mock(wraps=interpreter_builder.create_dot)

@@ -15,7 +15,8 @@ from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi._pybind_state import get_all_opkernel_def
 
 import opwright
-from opwright.rewrites.rule import Stage, all_rules
+from opwright.rewrites.engine.discovery import all_rules
+from opwright.rewrites.engine.rule import Stage
 from tests.rewrites.lower.single_node import Stored, single_node
 from tests.rewrites.targets.described import npu
 from tests.support import assert_same, op_types, run_stock

@@ -10,7 +10,7 @@ import torch
 import opwright
 from opwright.models import loading
 from opwright.models.interpreter import Interpreter
-from opwright.rewrites.references import find_reference
+from opwright.rewrites.engine.references import find_reference
 from tests.support import assert_same, from_torch, op_types, run_stock
 
 TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 2e-5, "float64": 1e-7}

@@ -5,9 +5,9 @@ import pytest
 from onnx import helper
 
 import opwright
+from opwright.graph.sample_models import sample_model
 from opwright.models.errors import IllegalModelError, RunError
 from opwright.ops import catalog
-from opwright.ops.graph.sample_models import sample_model
 from tests.support import assert_same, op_types, run_stock, run_with_kernels
 
 TF2ONNX = "ai.onnx.converters.tensorflow"

@@ -10,10 +10,10 @@ import onnx
 import onnxruntime
 
 from opwright import session
+from opwright.graph.sample_models import sample_model
 from opwright.models.dtypes import Array
 from opwright.models.runners import OnnxRuntimeRunner
 from opwright.ops.define import define_op
-from opwright.ops.graph.sample_models import sample_model
 from opwright.ops.record import Sample
 from opwright.tools.benchmarks.contenders import THREADS, on_opwright
 from opwright.tools.benchmarks.results import OURS, Table, speedups

@@ -9,10 +9,10 @@ import numpy as np
 import onnx.parser
 
 from opwright import pipeline
+from opwright.graph.sample_models import sample_model
 from opwright.models.dtypes import Array
-from opwright.ops.graph.sample_models import sample_model
+from opwright.ops.builtin.sparse_fill_empty_rows.definition import SPARSE_FILL_EMPTY_ROWS
 from opwright.ops.record import Sample
-from opwright.ops.sparse_fill_empty_rows.definition import SPARSE_FILL_EMPTY_ROWS
 from opwright.tools.benchmarks.contenders import THREADS, on_onnxruntime, on_opwright
 from opwright.tools.benchmarks.results import OURS, Table, speedups
 from opwright.tools.benchmarks.timing import Contender, race

@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 
 from opwright import pipeline
-from opwright.ops.graph.sample_models import sample_model
+from opwright.graph.sample_models import sample_model
+from opwright.ops.builtin.tensor_split.definition import TENSOR_SPLIT
 from opwright.ops.record import Sample
-from opwright.ops.tensor_split.definition import TENSOR_SPLIT
 from opwright.tools.benchmarks.contenders import on_onnxruntime, on_openvino, on_opwright
 from opwright.tools.benchmarks.results import OURS, Table, speedups
 from opwright.tools.benchmarks.timing import race

@@ -5,9 +5,10 @@ import onnx_ir as ir
 import pytest
 from onnxruntime.capi._pybind_state import get_all_operator_schema
 
-from opwright.ops.graph.builder import Decline
+from opwright.graph.builder import Decline
+from opwright.rewrites.engine.discovery import all_rules
+from opwright.rewrites.engine.rule import Stage
 from opwright.rewrites.lower.microsoft.coverage import COVERAGE, DOMAIN, REQUIRED
-from opwright.rewrites.rule import Stage, all_rules
 
 SCHEMAS = {each.name: each for each in get_all_operator_schema() if each.domain == DOMAIN}
 RULES = {

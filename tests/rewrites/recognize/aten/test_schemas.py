@@ -14,9 +14,9 @@ from opwright.models import loading
 from opwright.models.errors import IllegalModelError, RunError
 from opwright.models.interpreter import Interpreter
 from opwright.models.runners import OnnxRuntimeRunner
+from opwright.rewrites.engine.discovery import all_rules
+from opwright.rewrites.engine.references import find_reference
 from opwright.rewrites.recognize.aten.schemas import all_schemas
-from opwright.rewrites.references import find_reference
-from opwright.rewrites.rule import all_rules
 from tests.rewrites.recognize.aten.calls import CALLS
 from tests.rewrites.recognize.exporting import TOLERANCES, assert_like_eager, tensor
 from tests.support import assert_same, from_torch, parse, run_stock

@@ -1,0 +1,1 @@
+"""Reading and writing graphs: inferred facts, patterns and the builder."""

@@ -1,0 +1,58 @@
+"""Looking backwards from a node, for rules."""
+
+import onnx_ir as ir
+
+from opwright.graph.builder import Decline, Value
+from opwright.graph.facts import constant_of, shape_of
+from opwright.models import dtypes
+from opwright.models.graphs import element_type, op_name
+
+
+def operands(node: ir.Node, count: int) -> list[Value]:
+    """The first `count` inputs, which must all be there."""
+    present = [value for value in node.inputs[:count] if value is not None]
+    if len(present) < count:
+        raise Decline(f"it needs {count} inputs")
+    return present
+
+
+def made_by(value: Value | None, *ops: str) -> ir.Node | None:
+    """The node that makes `value`, if it is one of `ops`."""
+    producer = None if value is None else value.producer()
+    return producer if producer is not None and op_name(producer) in ops else None
+
+
+def same_integer(value: Value | None) -> Value | None:
+    """What a single integer was made from, before nodes that only changed its rank."""
+    while node := made_by(value, "Unsqueeze", "Squeeze", "Reshape", "Identity"):
+        value = node.inputs[0]
+    return value
+
+
+def integer_in(value: Value | None) -> int | None:
+    """The number in a constant of one integer."""
+    known = constant_of(value, 1)
+    return known.item() if known is not None and known.size and known.dtype.kind in "iu" else None
+
+
+def bare_mask(mask: Value) -> tuple[Value, bool]:
+    """A mask without the Not and no-op Cast nodes on top of it, and whether they inverted it."""
+    is_inverted = False
+    while (node := made_by(mask, "Not", "Cast", "Identity")) is not None:
+        (source,) = operands(node, 1)
+        if element_type(source) != dtypes.BOOL:
+            break
+        mask, is_inverted = source, is_inverted != (node.op_type == "Not")
+    return mask, is_inverted
+
+
+def is_size_of(value: Value, tensor: Value, axis: int) -> bool:
+    """Whether a single integer is always the size of this axis."""
+    shape = shape_of(tensor) or ()
+    if (number := integer_in(value)) is not None:
+        return -len(shape) <= axis < len(shape) and shape[axis] == number
+    gather = made_by(same_integer(value), "Gather")
+    source = gather and made_by(gather.inputs[0], "Shape")
+    if gather is None or source is None or source.attributes or source.inputs[0] is not tensor:
+        return False
+    return integer_in(gather.inputs[1]) in (axis, axis - len(shape), axis + len(shape))

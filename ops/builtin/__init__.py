@@ -1,0 +1,1 @@
+"""The ops that come with opwright, a folder for each."""

@@ -1,0 +1,346 @@
+"""Attention in tiles, for a block of queries at a time, with a running softmax.
+
+Each SIMD lane is one query. So the softmax needs no sums across lanes, and keys and values are
+only ever broadcast, which suits any head size. A tile is HEIGHT keys by WIDTH queries.
+
+A tile is skipped only where that provably changes nothing. Tiles whose logits are all very low
+are put off. Afterwards they are dropped if the highest logit that they could hold is so far below
+every query's peak that its weight is zero. A NaN or an infinity that the result would have picked
+up from such a tile spoils that bound, and the tile is computed.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opwright.models.dtypes import Array
+from opwright.ops.builtin.masked_attention.cpu_mask_summary import (
+    ALL_QUERIES,
+    MaskSummary,
+    summary_start,
+)
+from opwright.ops.builtin.masked_attention.cpu_problem import Problem, View, start_of
+from opwright.ops.builtin.masked_attention.cpu_rows import attend_rows
+from opwright.ops.builtin.masked_softmax.cpu_masking import gives_zeros, logits_of
+from opwright.ops.kernel import Context, jit, scratch, simd
+from opwright.ops.kernel.memory import fill, prefetch
+from opwright.ops.kernel.native import address_of, jit_inline
+from opwright.ops.kernel.simd_math import (
+    EXP_UNDERFLOW,
+    INFINITY,
+    ONE,
+    ZERO,
+    exp,
+    fma,
+    larger,
+    largest,
+    magnitude,
+)
+from opwright.ops.kernel.squares import transpose
+from opwright.ops.kernel.tiles import (
+    HEIGHT,
+    TILE_SIZE,
+    WIDTH,
+    add_product,
+    load_scaled_tile,
+    store_tile,
+    zero_tile,
+)
+
+# The keys whose weights stay in the nearest cache between the two products.
+_TILES_PER_BATCH = 128 // HEIGHT
+# One query on its own costs about as much as this many lanes of a tile.
+_LANES_PER_ROW = 5
+_VERY_LOW = np.float32(-1000)
+_ROUNDING_MARGIN = np.float32(1.01)
+
+
+class _Packed(NamedTuple):
+    """One head's keys or values, as float32 rows that are padded with zeros."""
+
+    data: Array
+    stride: int
+    zero_sums: Array
+    """The sum of each column times zero, which is NaN if the column is not all finite."""
+    bound: np.float32
+    """The largest magnitude, or +inf if any is NaN."""
+
+
+class _Workspace(NamedTuple):
+    queries: Array
+    """[size, WIDTH], scaled."""
+    weights: Array
+    """[keys of a batch, WIDTH]"""
+    offsets: Array
+    """[HEIGHT, WIDTH] of the bias."""
+    sums: Array
+    """[value size, WIDTH]"""
+    order: Array
+    """The first key of each tile: those to compute from the front, those put off from the back."""
+    ceilings: Array
+
+
+class _Block(NamedTuple):
+    """Where a block of queries lies in the tensors and in the summary."""
+
+    query_start: int
+    out_start: int
+    height: int
+    bias_start: int
+    masked_start: int
+    summary_start: int
+
+
+@jit
+def _round_up(count: int, multiple: int) -> int:
+    return (count + multiple - 1) // multiple * multiple
+
+
+@jit_inline
+def _pack_columns(packed: Array, stride: int, view: View, start: int, rows: int, count: int) -> Any:
+    """Returns each column's largest magnitude, and its sum times zero."""
+    peaks = zero_sums = simd.splat(ZERO, WIDTH)
+    for row in range(rows):
+        vector = simd.load_first(view.data, start + row * view.row_stride, WIDTH, count)
+        simd.store(packed, row * stride, vector)
+        peaks, zero_sums = larger(magnitude(vector), peaks), zero_sums + vector * ZERO
+    return peaks, zero_sums
+
+
+@jit
+def _pack(ctx: Context, view: View, start: int, rows: int) -> _Packed:
+    stride = _round_up(view.columns, WIDTH)
+    # A tile of columns may reach past the end of the last row.
+    data = scratch(ctx, _round_up(rows, HEIGHT) * stride + HEIGHT, np.float32)
+    zero_sums, bound = scratch(ctx, stride, np.float32), ZERO
+    for column in range(0, stride, WIDTH):
+        target, count = data[column:], view.columns - column
+        if count >= WIDTH:  # a constant count, so that the loads are not masked
+            peaks, sums = _pack_columns(target, stride, view, start + column, rows, WIDTH)
+        else:
+            peaks, sums = _pack_columns(target, stride, view, start + column, rows, count)
+        simd.store(zero_sums, column, sums)
+        bound = max(bound, largest(simd.select(sums == ZERO, peaks, INFINITY)))
+    fill(data, rows * stride, ZERO, data.size - rows * stride)
+    return _Packed(data, stride, zero_sums, bound)
+
+
+@jit_inline
+def _load_queries(problem: Problem, queries: Array, start: int, height: int) -> Any:
+    """Returns the largest sum of one query's magnitudes, or +inf if one is NaN."""
+    query = problem.query
+    transpose(queries, 0, WIDTH, query.data, start, query.row_stride, height, WIDTH, query.columns)
+    norms = simd.splat(ZERO, WIDTH)
+    for place in range(0, query.columns * WIDTH, WIDTH):
+        vector = simd.load(queries, place, WIDTH) * problem.masking.scale
+        simd.store(queries, place, vector)
+        norms = norms + magnitude(vector)
+    return largest(simd.select(norms == norms, norms, INFINITY))
+
+
+@jit_inline
+def _order_tiles(
+    problem: Problem, summary: MaskSummary, space: _Workspace, block: _Block, score_bound: Any
+) -> int:
+    """Fill in `order` and `ceilings`, and return how many tiles are not put off."""
+    keys, masking = problem.value.rows, problem.masking
+    front, back = 0, space.order.size - 1
+    bounds = simd.splat(score_bound, HEIGHT)
+    for key in range(0, keys, HEIGHT):
+        offsets = simd.splat(ZERO, HEIGHT)
+        if summary.bias_peaks.size:
+            offsets = simd.load(summary.bias_peaks, block.summary_start + key, HEIGHT)
+        ceilings = bounds + offsets
+        if summary.masked.size:
+            bits = simd.load(summary.masked, block.masked_start + key, HEIGHT)
+            if_masked = logits_of(masking, bounds, bits != 0, offsets)
+            is_highest = (bits == ALL_QUERIES) | (if_masked > ceilings) | (if_masked != if_masked)
+            ceilings = simd.select(is_highest, if_masked, ceilings)
+        ceilings = simd.select(simd.first_lanes(keys - key, HEIGHT), ceilings, -INFINITY)
+        if simd.all_lanes(ceilings < _VERY_LOW):
+            space.order[back], space.ceilings[back] = key, largest(ceilings)
+            back -= 1
+        else:
+            space.order[front] = key
+            front += 1
+    return front
+
+
+@jit_inline
+def _apply_masking(
+    problem: Problem, summary: MaskSummary, space: _Workspace, block: _Block, key: int, place: int
+) -> None:
+    """Turn the scores of the tile at `place` into logits."""
+    bias, count = problem.bias, min(problem.value.rows - key, HEIGHT)
+    has_bias = summary.bias_magnitudes.size and simd.any_lane(
+        simd.load(summary.bias_magnitudes, block.summary_start + key, HEIGHT) != ZERO
+    )
+    has_mask = summary.masked.size and simd.any_lane(
+        simd.load(summary.masked, block.masked_start + key, HEIGHT) != 0
+    )
+    step = int(bias.columns > 1)
+    if has_bias and bias.rows > 1:
+        start, columns = block.bias_start + key * step, count if step else 1
+        transpose(
+            space.offsets, 0, WIDTH, bias.data, start, bias.row_stride, block.height, WIDTH, columns
+        )
+    for row in range(count if has_bias or has_mask else 0):
+        offsets = simd.splat(ZERO, WIDTH)
+        if has_bias and bias.rows > 1:
+            offsets = simd.load(space.offsets, row * step * WIDTH, WIDTH)
+        elif has_bias:
+            offsets = simd.splat(bias.data[block.bias_start + (key + row) * step], WIDTH)
+        bits = summary.masked[block.masked_start + key + row] if has_mask else np.uint32(0)
+        scores = simd.load(space.weights, place + row * WIDTH, WIDTH)
+        logits = logits_of(problem.masking, scores, simd.mask_from_bits(bits, WIDTH), offsets)
+        simd.store(space.weights, place + row * WIDTH, logits)
+    for row in range(count, HEIGHT):
+        simd.store(space.weights, place + row * WIDTH, simd.splat(-INFINITY, WIDTH))
+
+
+@jit_inline
+def _prefetch_rows(problem: Problem, block: _Block, first: int, count: int) -> None:
+    """Fetch rows of the next block's queries and of this one's result behind the arithmetic."""
+    query, out = problem.query, problem.out
+    for row in range(first, min(first + count, WIDTH)):
+        prefetch(query.data, block.query_start + (WIDTH + row) * query.row_stride, query.columns)
+        prefetch(out.data, block.out_start + row * out.row_stride, out.columns)
+
+
+@jit_inline
+def _attend_batch(
+    problem: Problem,
+    summary: MaskSummary,
+    space: _Workspace,
+    block: _Block,
+    keys: _Packed,
+    values: _Packed,
+    tiles: Array,
+    old_peaks: Any,
+    totals: Any,
+) -> tuple[Any, Any]:
+    """Fold some tiles into the running sums. Returns each query's peak and total weight."""
+    peaks, size = old_peaks, problem.query.columns
+    is_first_batch = address_of(tiles) == address_of(space.order)
+    rows_per_tile = (WIDTH + tiles.size - 1) // tiles.size
+    for number in range(tiles.size):
+        key, place = tiles[number], number * TILE_SIZE
+        if is_first_batch:
+            _prefetch_rows(problem, block, number * rows_per_tile, rows_per_tile)
+        scores = add_product(
+            zero_tile(HEIGHT),
+            keys.data,
+            key * keys.stride,
+            keys.stride,
+            1,
+            space.queries,
+            0,
+            WIDTH,
+            size,
+            block.height,
+        )
+        store_tile(space.weights, place, scores)
+        _apply_masking(problem, summary, space, block, key, place)
+        for row in range(HEIGHT):
+            peaks = larger(simd.load(space.weights, place + row * WIDTH, WIDTH), peaks)
+
+    shifts = simd.select(peaks == -INFINITY, ZERO, peaks)
+    decay = exp(old_peaks - shifts)
+    added = simd.splat(ZERO, WIDTH)
+    for place in range(0, tiles.size * TILE_SIZE, WIDTH):
+        weights = exp(simd.load(space.weights, place, WIDTH) - shifts)
+        simd.store(space.weights, place, weights)
+        added = added + weights
+
+    for column in range(0, problem.value.columns, HEIGHT):
+        sums = load_scaled_tile(space.sums, column * WIDTH, decay)
+        for number in range(tiles.size):
+            start, place = tiles[number] * values.stride + column, number * TILE_SIZE
+            sums = add_product(
+                sums,
+                values.data,
+                start,
+                1,
+                values.stride,
+                space.weights,
+                place,
+                WIDTH,
+                HEIGHT,
+                block.height,
+            )
+        store_tile(space.sums, column * WIDTH, sums)
+    return peaks, fma(totals, decay, added)
+
+
+@jit_inline
+def _recall_tiles(space: _Workspace, first: int, peaks: Any, values_are_finite: Any) -> int:
+    """Move up the tiles that were put off and may matter after all. Returns where they end."""
+    negligible = EXP_UNDERFLOW - largest(ZERO - peaks)
+    stop = first
+    for index in range(first, space.order.size):
+        ceiling = space.ceilings[index]
+        if not (values_are_finite and (ceiling < negligible or ceiling == -INFINITY)):
+            space.order[stop] = space.order[index]
+            stop += 1
+    return stop
+
+
+@jit_inline
+def _write_block(
+    problem: Problem, sums: Array, values: _Packed, totals: Any, start: int, height: int
+) -> None:
+    out, factors = problem.out, ONE / totals
+    is_zeroed = gives_zeros(problem.masking, totals)
+    for column in range(out.columns):
+        result = simd.load(sums, column * WIDTH, WIDTH) * factors
+        simd.store(sums, column * WIDTH, simd.select(is_zeroed, values.zero_sums[column], result))
+    transpose(out.data, start, out.row_stride, sums, 0, WIDTH, out.columns, out.columns, height)
+
+
+@jit
+def attend_by_tiles(
+    ctx: Context, task: int, shares: int, problem: Problem, summary: MaskSummary
+) -> None:
+    """One head, or every `shares`-th block of it, which spreads a causal mask's work evenly."""
+    query, key, value, mask, bias, out, _ = problem
+    plane = task // shares
+    batch, head = plane // out.heads, plane % out.heads
+    keys = _pack(ctx, key, start_of(key, out, batch, head), value.rows)
+    values = _pack(ctx, value, start_of(value, out, batch, head), value.rows)
+    tile_count = (value.rows + HEIGHT - 1) // HEIGHT
+    space = _Workspace(
+        scratch(ctx, query.columns * WIDTH, np.float32),
+        scratch(ctx, _TILES_PER_BATCH * TILE_SIZE, np.float32),
+        scratch(ctx, TILE_SIZE, np.float32),
+        scratch(ctx, _round_up(value.columns, HEIGHT) * WIDTH, np.float32),
+        scratch(ctx, tile_count, np.int64),
+        scratch(ctx, tile_count, np.float32),
+    )
+    for row in range(task % shares * WIDTH, out.rows, shares * WIDTH):
+        block = _Block(
+            start_of(query, out, batch, head) + row * query.row_stride,
+            start_of(out, out, batch, head) + row * out.row_stride,
+            min(out.rows - row, WIDTH),
+            start_of(bias, out, batch, head) + row * bias.row_stride,
+            summary_start(summary, mask, batch, head, row // WIDTH),
+            summary_start(summary, bias, batch, head, row // WIDTH),
+        )
+        norm = _load_queries(problem, space.queries, block.query_start, block.height)
+        stop = _order_tiles(problem, summary, space, block, norm * keys.bound * _ROUNDING_MARGIN)
+        if (
+            block.height * value.rows * _LANES_PER_ROW < (stop - 1) * TILE_SIZE
+        ):  # a short last block
+            attend_rows(ctx, problem, range(plane, plane + 1), row)
+            break
+        fill(space.sums, 0, ZERO, space.sums.size)
+        peaks, totals = simd.splat(-INFINITY, WIDTH), simd.splat(ZERO, WIDTH)
+        first = 0
+        for is_first_pass in (True, False):
+            for start in range(first, stop, _TILES_PER_BATCH):
+                tiles = space.order[start : min(start + _TILES_PER_BATCH, stop)]
+                peaks, totals = _attend_batch(
+                    problem, summary, space, block, keys, values, tiles, peaks, totals
+                )
+            if is_first_pass:
+                first, stop = stop, _recall_tiles(space, stop, peaks, values.bound < INFINITY)
+        _write_block(problem, space.sums, values, totals, block.out_start, block.height)

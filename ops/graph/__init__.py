@@ -1,1 +1,0 @@
-"""What decompositions and rules see of a graph: facts about values, and a builder."""

@@ -1,1 +1,0 @@
-"""The bridge that makes kernels custom ops of onnxruntime."""

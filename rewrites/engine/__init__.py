@@ -1,0 +1,1 @@
+"""What applies rules: the rule record, the driver, and the editing of the graph."""

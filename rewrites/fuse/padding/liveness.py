@@ -1,0 +1,121 @@
+"""Nodes that work out, on each run and from the model's own masks, which rows are needed.
+
+A row is needed if any query can see it as a key, or if something reads it after the last layer.
+Deciding this at run time leaves nothing to assume about what a mask holds.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from opwright.graph.builder import Builder, Decline, Value
+from opwright.graph.inference import constant_integers, shape_of
+from opwright.graph.matching import made_by, operands
+from opwright.models import dtypes
+from opwright.models.graphs import describe, op_name
+from opwright.ops.builtin.masked_attention.definition import MASKED_ATTENTION
+from opwright.ops.builtin.masked_attention.packed import never_empty
+from opwright.rewrites.fuse.attention.logits import FILL_OP
+from opwright.rewrites.fuse.attention.products import ATTENTION_OP
+from opwright.rewrites.fuse.padding.region import Region, masks_rows
+
+# No score of a finite model comes near making up for a fill this low.
+CERTAINLY_VANISHING = -1e30
+# What the oldest exports use. Its effect vanishes only if the scores are of ordinary size.
+USUALLY_VANISHING = -1e4
+
+
+class Masking(NamedTuple):
+    mask: Value | None
+    invert: bool
+    bias: Value | None
+
+
+def unexpanded(value: Value | None) -> Value | None:
+    while node := made_by(value, "Expand", "Identity"):
+        value = node.inputs[0]
+    return value
+
+
+def masking_of(g: Builder, attention: ir.Node, vanishing: float) -> Masking:
+    _, _, _, _, fill, mask, bias, _ = MASKED_ATTENTION.padded(attention.inputs)
+    if mask is None and bias is None:
+        raise Decline(f"{describe(attention)} has no mask")
+    if mask is not None and not g.known(fill) <= vanishing:
+        raise Decline(f"a fill of {g.known(fill):g} may not make a padded key's weight zero")
+    if mask and bias and attention.attributes.get_string("fills") == "scores":
+        raise Decline(f"{describe(attention)} adds a bias after its fill")
+    invert = bool(attention.attributes.get_int("invert", 0))
+    return Masking(unexpanded(mask), invert, unexpanded(bias))
+
+
+def attended(g: Builder, masking: Masking, vanishing: float) -> Value:
+    """[batch, tokens]. A query that sees nothing averages over every key, so it keeps them all."""
+    mask, invert, bias = masking
+    conditions = [] if mask is None else [mask if invert else g.Not(mask)]
+    if bias is not None:
+        conditions.append(g.Not(g.Less(bias, float(np.nextafter(np.float32(vanishing), 0)))))
+    visible = g.with_rank(_countable(g, functools.reduce(g.And, conditions)), 4)
+    is_seen = g.ReduceMax(never_empty(g, visible, 2), [1, 2], keepdims=0)
+    sees_any = g.ReduceMax(never_empty(g, visible, 3), [3], keepdims=0)
+    all_see = g.ReduceMin(never_empty(g, sees_any, 2, neutral=1), [1, 2], keepdims=0)
+    return g.Or(
+        g.cast(is_seen, dtypes.BOOL), g.Unsqueeze(g.Equal(g.cast(all_see, dtypes.INT32), 0), [1])
+    )
+
+
+def attends_across(region: Region, node: ir.Node, index: int) -> bool:
+    """Whether other tokens, such as a decoder's, attend to the rows under a mask of their own."""
+    if op_name(node) != ATTENTION_OP or index not in (1, 2):
+        return False
+    *_, mask, bias, spans = MASKED_ATTENTION.padded(node.inputs)
+    has_same_batch = (shape_of(node.outputs[0]) or ())[:1] == region.tokens[:1]
+    return spans is None and has_same_batch and not {mask, bias} & region.tainted
+
+
+def _countable(g: Builder, flags: Value) -> Value:
+    return g.cast(flags, dtypes.UINT8 if g.opset >= 12 else dtypes.INT32)
+
+
+def not_finite(g: Builder, rows: Value) -> Value:
+    """Such a row spoils the original's result even from behind the mask, so it has to stay."""
+    return g.Not(g.Less(g.Abs(g.ReduceSum(rows, [2], keepdims=0)), np.inf))
+
+
+def positions_read(node: ir.Node, index: int) -> list[int] | None:
+    """The tokens that a Gather or a Slice takes, if those are fixed."""
+    if node.op_type == "Gather" and index == 0 and node.attributes.get_int("axis") in (1, -2):
+        positions: list[int] | None = constant_integers(node, 1, "indices")
+        return positions
+    if node.op_type == "Slice" and index == 0 and constant_integers(node, 3, "axes") in ([1], [-2]):
+        bounds = [constant_integers(node, *place) for place in ((1, "starts"), (2, "ends"))]
+        if bounds == [[0], [1]] and constant_integers(node, 4, "steps", [1]) == [1]:
+            return [0]
+    return None
+
+
+def read_at_exit(g: Builder, region: Region, node: ir.Node, index: int, length: Value) -> Value:
+    """The rows that a node outside the region can tell from zeros: [batch, tokens] or [tokens]."""
+    if (positions := positions_read(node, index)) is not None:
+        places = g.Add(positions, g.Mul([int(position < 0) for position in positions], length))
+        is_read = g.Equal(g.Unsqueeze(places, [1]), g.Range(0, g.scalar(length), 1))
+        return g.cast(g.ReduceMax(_countable(g, is_read), [0], keepdims=0), dtypes.BOOL)
+    is_fill = op_name(node) == FILL_OP
+    if not masks_rows(region, node, set(region.nodes)) or (is_fill and index != 0):
+        raise Decline(f"{describe(node)} reads the padded rows")
+    factor = operands(node, 2)[1 - index]
+    while (source := made_by(factor, "Cast", "Expand")) and _keeps_zeros(g, source):
+        (factor,) = operands(source, 1)
+    is_read = g.cast(factor, dtypes.BOOL)
+    if is_fill and not node.attributes.get_int("invert", 0):
+        is_read = g.Not(is_read)
+    return g.cast(g.ReduceMax(_countable(g, is_read), [2], keepdims=0), dtypes.BOOL)
+
+
+def _keeps_zeros(g: Builder, node: ir.Node) -> bool:
+    """Whether the node's input, of rank 3, is zero exactly where its output is."""
+    (source,) = operands(node, 1)
+    is_exact = node.op_type == "Expand" or not dtypes.is_float(g.dtype(source))
+    return is_exact and len(g.shape(source) or ()) == 3

@@ -1,1 +1,0 @@
-"""Rules that run once everything has fused, to keep the range that the original had."""
