@@ -163,7 +163,7 @@ class Comparison:
             self._compare_first_accepted(truth, [feeds], may_refuse)
         if given and (self._seen or not self._agreed_on):
             return
-        for trial in trials(self.original, pins):
+        for trial in trials(self.original, pins, self.other.graph):
             if trial.purpose is Purpose.SPARE_SIZES and len(self._agreed_on) >= _ENOUGH_INPUT_SETS:
                 continue
             if trial.purpose is Purpose.SPARE_VALUES and self._varied.issuperset(self._names):

@@ -1,7 +1,8 @@
 """Measuring how far a model's results move when the last bits of its arithmetic change."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -15,6 +16,7 @@ from opwright.models.errors import RunError
 from opwright.models.graphs import all_nodes, element_type, nested_graphs, subgraphs
 from opwright.models.runners import Runner
 from opwright.verification.difference import TOLERANCES, Errors, Tolerance, measure, tensors_in
+from opwright.verification.randomness import repeatable
 from opwright.verification.running import Engine
 
 # The error of a right rewrite is one more draw like the measured ones, so it may well be larger.
@@ -54,7 +56,12 @@ class Sensitivity:
 
     @functools.cached_property
     def _noisy(self) -> Runner:
-        return self._engine.open(with_noise(self._model, self._tolerance))
+        """The model's own random numbers repeat, and the noise does not."""
+        seeds = itertools.count(1)
+        return repeatable(
+            self._model,
+            lambda model: self._engine.open_as_it_is(with_noise(model, self._tolerance, seeds)),
+        )
 
     def unexplained(
         self, errors: Mapping[int, Errors], expected: Sequence[Data], feeds: Mapping[str, Data]
@@ -90,7 +97,7 @@ class Sensitivity:
         return all(found <= max(allowed, _MARGIN * moved) for found, moved in pairs)
 
 
-def with_noise(model: ir.Model, tolerance: Tolerance) -> ir.Model:
+def with_noise(model: ir.Model, tolerance: Tolerance, seeds: Iterator[int]) -> ir.Model:
     """A copy in which each value that depends on how it is computed moves anew on every run."""
     noisy = model.clone()
     facts = infer_everything(noisy)
@@ -103,10 +110,10 @@ def with_noise(model: ir.Model, tolerance: Tolerance) -> ir.Model:
         if (dtype := element_type(value)) is not None and dtype in TOLERANCES
     }
     facts.restore()
-    for seed, (value, dtype) in enumerate(values.items(), 1):
+    for value, dtype in values.items():
         ulps = _HALF_ULPS if dtype.itemsize == 2 else _WIDE_ULPS
         amplitude = ulps * float(ml_dtypes.finfo(tolerance.computed_as(dtype)).eps)
-        _add_noise(value, dtype, amplitude, seed)
+        _add_noise(value, dtype, amplitude, next(seeds))
     return noisy
 
 

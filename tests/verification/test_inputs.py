@@ -121,6 +121,14 @@ def test_better_inputs_are_sought_while_outputs_are_nan_or_empty(body):
     assert_told_apart(*(model(text, k=F32(k), **fixed) for k in (1, -7)))
 
 
+def test_one_changed_word_of_a_vocabulary_is_looked_up():
+    text = "g (int64[B, L] ids) => (float[B, L, 2] y) { y = Gather(E, ids) }"
+    table = normal(200_000, 2)
+    broken = table.copy()
+    broken[123_456] = 0
+    assert_told_apart(model(text, E=table), model(text, E=broken))
+
+
 def test_an_input_with_a_default_is_given_another_value():
     head = "g (float[N] x, float k) => (float[N] y)"
     assert_told_apart(

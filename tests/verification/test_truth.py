@@ -5,6 +5,10 @@ import onnx
 import pytest
 
 import opwright
+from opwright.models import loading
+from opwright.verification.difference import Tolerance
+from opwright.verification.rounding import Sensitivity
+from opwright.verification.running import STOCK
 from tests.support import assert_same, cli, run_stock
 from tests.verification.models import F32, model, normal
 
@@ -52,6 +56,15 @@ def test_a_constant_output_is_compared():
     text = "g (float[B, 4] x) => (float[B, 4] y, float[2] anchors) { y = Relu(x) }"
     models = (model(text, anchors=F32([1, 2]) * F32(k)) for k in (1, 1.4))
     assert opwright.verify(*models).status == "mismatch"
+
+
+def test_each_run_with_noise_is_a_new_draw():
+    original = loading.load(model("g (float[64] x) => (float[64] y) { y = Exp(x) }"))
+    run = Sensitivity(original, STOCK, Tolerance())._noisy
+    feeds = {"x": normal(64)}
+    first, second = run(feeds), run(feeds)
+    assert not np.array_equal(first, second)
+    assert_same(first, [np.exp(feeds["x"])], 1e-5)
 
 
 def quantized_layers(activation, gain=1.0):

@@ -1,12 +1,15 @@
 """What each input of a model is for, as far as its name and its readers tell."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from opwright.graph.facts import shape_of
 from opwright.models import dtypes
-from opwright.models.graphs import element_type, nested_graphs, op_name
+from opwright.models.dtypes import Array
+from opwright.models.graphs import element_type, nested_graphs, op_name, to_array
 
 GROUP_QUERY_ATTENTION = "com.microsoft::GroupQueryAttention"
 
@@ -57,17 +60,40 @@ def counts_its_mask(graph: ir.Graph) -> bool:
     return any(op_name(node) == GROUP_QUERY_ATTENTION for node in nodes)
 
 
-def look_ups(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
-    """The nodes that take the value's elements for rows of a table, and how many rows it has."""
+class LookUp(NamedTuple):
+    node: ir.Node
+    table: ir.Value
+    rows: int
+
+
+def look_ups(value: ir.Value) -> Iterator[LookUp]:
+    """The nodes that take the value's elements for rows of a table."""
     for node, position in value.uses():
         if (where := _LOOK_UPS.get((op_name(node), position))) is not None:
             table = node.inputs[where] if where < len(node.inputs) else None
             shape = (shape_of(table) if table else None) or ()
             for rows in shape[node.attributes.get_int("axis", 0) :][:1]:
-                if isinstance(rows, int) and rows:
-                    yield node, rows
+                if table and isinstance(rows, int) and rows:
+                    yield LookUp(node, table, rows)
         elif node.op_type in _INDEX_PRESERVING_OPS and position == 0:
             yield from look_ups(node.outputs[0])
+
+
+def changed_rows(value: ir.Value, other: ir.Graph) -> Array:
+    """The rows that the value may name, and in which the other graph's table of that name differs.
+
+    Random indices would hardly ever name one wrong word of a vocabulary.
+    """
+    changed = [np.zeros(0, np.int64)]
+    for _, table, rows in look_ups(value):
+        ours, twin = table.const_value, other.initializers.get(table.name or "")
+        theirs = twin.const_value if twin else None
+        if ours is None or theirs is None or ours is theirs or ours.shape != theirs.shape:
+            continue
+        if ours.shape[0] == rows:
+            differs = (to_array(ours) != to_array(theirs)).reshape(rows, -1)
+            changed.append(np.flatnonzero(differs.any(axis=1)))
+    return np.concatenate(changed)
 
 
 def values_that_decide_sizes(graph: ir.Graph) -> set[ir.Value]:

@@ -51,7 +51,7 @@ class Axes:
         facts = infer_everything(copy)
         look_ups = (each for value in self.inputs for each in roles.look_ups(value))
         self.demands = read_demands(
-            facts, {n for n, _ in look_ups if n.op_type.startswith("Gather")}
+            facts, {each.node for each in look_ups if "Gather" in each.node.op_type}
         )
         self._equalities = [*self._declared_equalities(), *self.demands.equalities]
 

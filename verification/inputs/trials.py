@@ -3,14 +3,14 @@
 import enum
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
 from opwright.models import dtypes
-from opwright.models.dtypes import Data
+from opwright.models.dtypes import Array, Data
 from opwright.models.graphs import element_type, required_inputs, stored_tensors, to_array
 from opwright.models.inputs import is_fixed
 from opwright.verification.inputs import roles
@@ -67,6 +67,7 @@ class Trial:
     purpose: Purpose = Purpose.ALWAYS
     defaults: Sequence[ir.Value] = ()
     """Inputs that have an initializer, and are given other values."""
+    rows_to_visit: Mapping[ir.Value, Array] = field(default_factory=dict)
 
     def feeds(self) -> Iterator[dict[str, Data]]:
         axes = self.axes
@@ -79,7 +80,15 @@ class Trial:
                 tokens = sizes[axes.tokens] if isinstance(axes.tokens, str) else axes.tokens
                 masks = Masks.FULL if counts_its_mask else self.masks
                 total = tokens and past + tokens
-                filler = Filler(self.seed, self.floats, masks, integer_range, kept_small, total)
+                filler = Filler(
+                    self.seed,
+                    self.floats,
+                    masks,
+                    integer_range,
+                    kept_small,
+                    self.rows_to_visit,
+                    total,
+                )
                 shapes = axes.shapes(sizes)
                 yield {
                     value.name or "": filler.fill(value, shapes[value.name or ""])
@@ -93,15 +102,21 @@ def _other_than_default(value: ir.Value) -> tuple[str, Data]:
     return value.name or "", np.asarray(default * 0.75 + 0.01).astype(default.dtype)
 
 
-def trials(model: ir.Model, pins: Pins) -> Iterator[Trial]:
-    """Small sizes first, then long ones, then those that reach the end of each position table."""
+def trials(model: ir.Model, pins: Pins, other: ir.Graph | None = None) -> Iterator[Trial]:
+    """Small sizes first, then long ones, then those that reach the end of each position table.
+
+    `other` is the graph that the model is to be compared with.
+    """
     axes, seeds = Axes(model, pins), itertools.count()
     uses: Counter[str] = Counter()
+    to_visit = {
+        value: roles.changed_rows(value, other) for value in axes.inputs if other is not None
+    }
 
     def unless_repeated(layouts: list[Sizes], floats: Floats, masks: Masks) -> Iterator[Trial]:
         uses.update(map(repr, layouts[:1]))
         if layouts and uses[repr(layouts[0])] <= _MOST_SETS_OF_ONE_SHAPE:
-            yield Trial(axes, layouts, next(seeds), floats, masks)
+            yield Trial(axes, layouts, next(seeds), floats, masks, rows_to_visit=to_visit)
 
     for row, floats, masks in _USUAL:
         yield from unless_repeated(_layouts(axes, row), floats, masks)

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,6 +51,7 @@ class Filler:
     masks: Masks
     integer_range: tuple[int, int] | None
     kept_small: Set[ir.Value]
+    rows_to_visit: Mapping[ir.Value, Array]
     total_length: int | None
     """Of a decoder's cache and its new tokens."""
 
@@ -115,8 +116,8 @@ class Filler:
             return np.asarray(self._random.integers(*_SHAPE_SIZES, shape))
         if self.integer_range:
             return np.asarray(self._random.integers(*self.integer_range, shape))
-        if rows := min((rows for _, rows in roles.look_ups(value)), default=0):
-            return self._indices(rows, shape)
+        if rows := min((each.rows for each in roles.look_ups(value)), default=0):
+            return self._indices(rows, shape, self.rows_to_visit.get(value, np.zeros(0, np.int64)))
         if dtype.itemsize >= 4 and len(shape) <= 1:  # likely counts or positions
             return np.asarray(self._random.integers(1, 6, shape))
         limits = np.iinfo(dtype)
@@ -124,9 +125,11 @@ class Filler:
             self._random.integers(max(limits.min, -128), min(limits.max, 255) + 1, shape)
         )
 
-    def _indices(self, rows: int, shape: tuple[int, ...]) -> Array:
-        """Up to half of them name the table's first and last rows."""
+    def _indices(self, rows: int, shape: tuple[int, ...], to_visit: Array) -> Array:
+        """Up to half of them name the rows to visit, and the table's first and last ones."""
         indices = np.asarray(self._random.integers(0, rows, shape))
-        edges = np.arange(-_LAST_TOKENS, _FIRST_TOKENS)[: min(rows, indices.size // 2)] % rows
-        indices.flat[self._random.choice(indices.size, edges.size, replace=False)] = edges
+        edges = np.arange(-_LAST_TOKENS, _FIRST_TOKENS)[:rows]
+        chosen = np.concatenate([self._random.permutation(to_visit), edges]) % rows
+        chosen = chosen[: max(indices.size // 2, min(to_visit.size, indices.size, 1))]
+        indices.flat[self._random.choice(indices.size, chosen.size, replace=False)] = chosen
         return indices
