@@ -47,7 +47,7 @@ class Builder:
         self.nodes: list[ir.Node] = []
         self._name = name
 
-    # Questions. Those that need an answer decline without one.
+    # What is known of a value. `dtype`, `rank` and `known` decline if it is not known.
 
     @property
     def opset(self) -> int:
@@ -224,7 +224,9 @@ class Builder:
         return pieces
 
     def require(self, condition: Value, value: Value, message: str) -> Value:
-        """`value`, through a node that fails, under the name `message`, unless `condition` holds.
+        """Pass `value` through a node that fails the run unless `condition` holds.
+
+        The node is named `message`, so that the runtime's error shows it.
 
         `condition` has one element. `value` is copied, so prefer a small one.
         """

@@ -80,7 +80,7 @@ def body_is_accepted(
 
 
 def _is_current(node: ir.Node, body: ir.Function, opset: int) -> bool:
-    """Whether runtimes get the body at this opset: a fixed one lapses once an op in it changes."""
+    """Whether the body holds at this opset. A fixed one does not, once an op in it changed."""
     own = body.opset_imports.get("", opset)
     if not getattr(schemas.find(node.op_type, opset), "has_function", False):
         return own <= opset

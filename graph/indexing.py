@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def count_true(g: Builder, flags: Value) -> Value:
-    """A scalar."""
+    """How many of the flags are true, as a scalar."""
     return g.ReduceSum(g.Reshape(g.cast(flags, dtypes.INT64), [-1]), keepdims=0)
 
 
@@ -22,7 +22,7 @@ def forbid(g: Builder, faults: Value, value: Value, message: str) -> Value:
 
 
 def require_rank(g: Builder, subject: Value, rank: int, value: Value, message: str) -> Value:
-    """`value`, once `subject` has that rank. The shape rule judges a known rank."""
+    """`value`, after a run-time check of an unknown rank. Shape rules check known ranks."""
     if g.shape(subject) is not None:
         return value
     return g.require(g.Equal(g.Size(g.Shape(subject)), rank), value, message)

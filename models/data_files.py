@@ -21,7 +21,7 @@ def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
 
 
 def relocated(tensor: ir.ExternalTensor, path: Path, folder: Path) -> ir.ExternalTensor:
-    """The same bytes of the file `path`, as a model in `folder` refers to them."""
+    """The tensor as stored in `path`, with its location relative to a model in `folder`."""
     return ir.ExternalTensor(
         path.relative_to(folder).as_posix(),
         tensor.offset,
@@ -36,7 +36,7 @@ def relocated(tensor: ir.ExternalTensor, path: Path, folder: Path) -> ir.Externa
 
 
 def reshaped(tensor: ir.TensorProtocol, shape: tuple[int, ...], name: str) -> ir.TensorProtocol:
-    """The same bytes, which stay on disk if that is where they are."""
+    """The tensor with another shape. External data is not read."""
     if not isinstance(tensor, ir.ExternalTensor):
         return ir.Tensor(tensor.numpy().reshape(shape), name=name)
     place = tensor.location, tensor.offset, tensor.length
@@ -46,7 +46,7 @@ def reshaped(tensor: ir.TensorProtocol, shape: tuple[int, ...], name: str) -> ir
 
 
 def swap_tensors(model: ir.Model, replacements: Replacements) -> Replacements:
-    """Returns the replacements that undo these."""
+    """Put other tensors into the model, and return the replacements that would undo that."""
     if not replacements:
         return {}
     undoing = {

@@ -27,7 +27,7 @@ def check_nesting(model: ir.Model) -> None:
 
 
 def check_calls(model: ir.Model) -> None:
-    """Refuse recursion, and a few functions that stand for a vast graph by calling one another."""
+    """Refuse recursion, and functions whose nested calls expand to a vast graph."""
     if not model.functions:
         return
     bodies = {key: _ops_in(function.graph) for key, function in model.functions.items()}

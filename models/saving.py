@@ -72,7 +72,7 @@ def _save(model: ir.Model, path: Path) -> None:
 
 
 def to_proto(model: ir.Model, moved: Replacements | None = None) -> onnx.ModelProto:
-    """With every weight inside it, bar those whose ids `moved` maps to a place in a data file."""
+    """The model with its weights inline, except those that `moved` places in a data file."""
     return _serialize(model, _with_the_rest_loaded(model, moved or {}))
 
 
@@ -109,7 +109,7 @@ def _belongs_outside(tensor: ir.TensorProtocol) -> bool:
 
 
 def _data_files_of(path: Path) -> set[Path]:
-    """Those of the model that is about to be replaced, if there is one."""
+    """The data files of the model at `path`, which is about to be replaced."""
     if not data_files.mentions(path, "location"):  # the key by which a tensor names its file
         return set()
     try:
@@ -132,7 +132,7 @@ def _write_model(proto: onnx.ModelProto, scratch: Path) -> None:
     for node in all_nodes(model):
         for attribute in node.attributes.values():
             if isinstance(attribute.value, ir.serde.TensorProtoTensor):
-                attribute.value.name = None  # ONNX prints a quoted one, but cannot parse it
+                attribute.value.name = None  # ONNX prints this name but cannot parse it
     onnx.save(proto, scratch, form)
     with contextlib.suppress(InputError):
         if _weights_in(loading.read(scratch)) == _weights_in(model):
@@ -158,7 +158,7 @@ def _write_data(
 
 
 def _name_for(scratch: Path, path: Path, earlier: Collection[Path]) -> Path:
-    """Some model may read a file that is already there, so other data takes another name."""
+    """A name for the data file. An existing file is never overwritten: a model may need it."""
     usual = path.with_name(f"{path.name}.data")
     for file in (*earlier, usual):
         if file.is_file() and filecmp.cmp(scratch, file, shallow=False):

@@ -30,7 +30,7 @@ def application() -> typer.Typer:
 
 def main() -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    # A large graph is millions of objects that all stay alive, so collecting often finds nothing.
+    # A large graph is millions of live objects, so frequent garbage collection only wastes time.
     gc.set_threshold(100_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale lacks

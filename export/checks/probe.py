@@ -38,7 +38,7 @@ _ARITHMETIC = frozenset(
     ]
 )
 _LARGEST_RESULT = 4096
-# Stands in a shape for an axis of unknown size, so that the other axes can still be read.
+# A placeholder for an unknown size in a shape, so that the other sizes can still be read.
 _UNKNOWN_SIZE = np.iinfo(np.int64).min + 7
 
 

@@ -50,7 +50,7 @@ _CARRYING = frozenset(
 
 
 class _Fill(NamedTuple):
-    """A tensor that holds a fill value in places."""
+    """A tensor in which a mask has replaced some elements with a fill value."""
 
     magnitude: float
     has_data: bool
@@ -69,7 +69,7 @@ def ruined_scales(nodes: Sequence[ir.Node]) -> Iterator[ExportWarning]:
                 ruined[node] = scale
     if not ruined:
         return
-    # The quantizer converts a tensor for its producer's sake and for each reader's.
+    # A tensor is quantized if its producer or any of its readers is, so all must be excluded.
     involved = _connected(list(ruined), fills)
     names = tuple(
         _float_name(node)

@@ -33,7 +33,7 @@ class _Probes:
         self._all = [Probe(model, size) for size in range(1, _MOST_SIZES)]
 
     def for_pieces(self, count: int) -> list[Probe]:
-        """Enough sizes to meet every remainder twice."""
+        """Enough lengths that each remainder, on division by the count, occurs twice."""
         return self._all[: max(_FEWEST_SIZES, 2 * count + 1)]
 
     def varies(self, axis: _Axis) -> bool:
@@ -115,7 +115,7 @@ def _empty_slices(group: Sequence[ir.Node], axis: _Axis) -> Iterator[ExportWarni
 def _baked_remainders(
     group: Sequence[ir.Node], axis: _Axis, probes: Sequence[Probe]
 ) -> Iterator[ExportWarning]:
-    """Slices that follow on from one another, and reach the end at some lengths but not at all."""
+    """Adjacent slices that cover the axis at some lengths, and drop its end at others."""
     pieces: dict[tuple[int, ...], tuple[ir.Node, tuple[int, ...]]] = {}
     for node in group:
         with contextlib.suppress(Unknown, IndexError):

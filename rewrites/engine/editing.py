@@ -45,7 +45,7 @@ def _redirect_readers(
     for old, new in checked:
         is_here = new.producer() in written or new.graph is graph
         is_fresh = is_here and new in g.facts.unnamed and not new.is_graph_output()
-        if not is_fresh and old.is_graph_output():  # its name is public, and `new` has its own
+        if not is_fresh and old.is_graph_output():  # an output must keep its name
             new, is_fresh = g.emit("", "Identity", [new], [], 1)[0], True
         if is_fresh:
             g.facts.hand_over(old, new)
@@ -81,7 +81,7 @@ def _keep_what_was_known(old: ir.Value, new: ir.Value) -> None:
         return
     if new.shape is None:
         new.shape = old.shape
-    elif not _is_foreign(old.producer()):  # of which only a rank was known
+    elif not _is_foreign(old.producer()):  # only the rank of a foreign node's output is known
         dims = zip(old.shape, new.shape, strict=True)
         new.shape = ir.Shape(
             [after if isinstance(after, int) else before for before, after in dims]

@@ -32,14 +32,14 @@ _CARRIERS = (dtypes.INT32, dtypes.UINT32, dtypes.INT64, dtypes.FLOAT32, dtypes.F
 _TYPE_BOUND = frozenset(
     "BitCast CastLike Constant DequantizePacked Pack QLinearConv QLinearMatMul Unpack".split()
 )
-# These only move or match values, so any type that tells those apart will do.
+# These only copy values or test them for equality, so any type that keeps them distinct will do.
 _MOVING = frozenset(
     """CenterCropPad Compress Concat ConstantOfShape DepthToSpace Equal Expand EyeLike Flatten
     Gather GatherElements GatherND NonZero OneHot Pad Reshape ReverseSequence Shape Size Slice
     SpaceToDepth Split Squeeze TensorScatter Tile Transpose Trilu Unsqueeze Where""".split()
 )
 _SCATTERING = frozenset(["Scatter", "ScatterElements", "ScatterND"])
-# These also put values in order, so the type must hold the values themselves.
+# These compare magnitudes, so the type must represent each value exactly.
 _ORDERING = frozenset(
     """ArgMax ArgMin Clip Greater GreaterOrEqual Less LessOrEqual Max MaxPool Min ReduceMax
     ReduceMin Relu Sign TopK Unique""".split()

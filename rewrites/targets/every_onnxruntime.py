@@ -33,7 +33,7 @@ class _EveryRelease(OnnxRuntimeCpu):
 def _objection_of_oldest_release(node: ir.Node) -> Objection | None:
     for dtype in map(element_type, node.inputs):
         if dtype is not None and dtypes.name_of(dtype) in _NOT_IN_1_17.get(op_name(node), ()):
-            # The mild kind: a body that no rule can mend still serves the newer releases.
+            # Only a warning: a body that no rule can mend still runs on the newer releases.
             return wrong_result(f"onnxruntime 1.17 has no kernel for {dtypes.name_of(dtype)}")
     return None
 

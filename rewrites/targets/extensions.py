@@ -8,11 +8,11 @@ from opwright.models.extensions import EXTENSIONS_DOMAIN, register_extensions
 
 
 def objection(op_type: str) -> str | None:
-    """Without the package there is no telling, and the op is let through."""
+    """If onnxruntime-extensions is not installed, its ops cannot be checked and are accepted."""
     options = runners.quiet_options()
     if not register_extensions(options):
         return None
-    # It has no list of its ops. A node without inputs never loads, but the error says why.
+    # It does not list its ops, so load a node with no inputs and see if the op is unknown.
     node = helper.make_node(op_type, [], ["y"], domain=EXTENSIONS_DOMAIN)
     graph = helper.make_graph([node], "g", [], [])
     imports = [helper.make_opsetid("", 13), helper.make_opsetid(EXTENSIONS_DOMAIN, 1)]

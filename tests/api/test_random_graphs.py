@@ -1,5 +1,7 @@
 """Random graphs give the same results after a rewrite, going by ONNX's reference evaluator."""
 
+import collections
+
 import numpy as np
 import onnx
 import onnx.inliner
@@ -21,10 +23,20 @@ def run_reference(model, feeds):
 
 
 @pytest.mark.parametrize(("target", "fuse"), SETUPS)
-@settings(max_examples=settings().max_examples // 10)
-@given(models_and_feeds())
-def test_a_rewrite_changes_no_result(target, fuse, case):
-    model, all_feeds = case
+def test_a_rewrite_changes_no_result(target, fuse):
+    rules = collections.Counter()
+
+    @settings(max_examples=settings().max_examples // 10)
+    @given(models_and_feeds())
+    def check(case):
+        rules.update(rules_used_on(*case, target, fuse))
+
+    check()
+    # A partial rewrite that left every node alone would give the same results too.
+    assert len(rules.keys() - {"inline-function", "convert-opset"}) >= 2, rules
+
+
+def rules_used_on(model, all_feeds, target, fuse):
     note(onnx.printer.to_text(model))
     runs_here = target in (targets.PORTABLE, targets.CPU)
     result = opwright.rewrite(model, target, fuse, verify=False, allow_partial=not runs_here)
@@ -38,3 +50,4 @@ def test_a_rewrite_changes_no_result(target, fuse, case):
     if runs_here:
         again = opwright.rewrite(rewritten, target, fuse, verify=False)
         assert again.report.changes == []
+    return [change.rule for change in result.report.changes]

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,8 +29,8 @@ _MOST_TRIES = 4
 _DTYPES = {f"tensor({each.name.lower()})": each.numpy() for each in ir.DataType if each}
 
 
-def probe(runtime: str, with_onnxruntime_ops: bool) -> dict[str, Any]:
-    """The [ops] of the runtime's table."""
+def probe(runtime: str, found: Mapping[str, list[NodeTest]]) -> dict[str, Any]:
+    """The [ops] of the runtime's table, from the tests that were found for each op."""
     with Worker() as worker:
 
         def passes(test: NodeTest) -> bool:
@@ -40,7 +40,6 @@ def probe(runtime: str, with_onnxruntime_ops: bool) -> dict[str, Any]:
             outcome = worker.run(functools.partial(run_test, runtime), loose)
             return outcome is not None and outcome.status == PASS
 
-        found = templates.templates(with_onnxruntime_ops)
         entries = {op: _probe_op(tests, passes) for op, tests in found.items()}
     return {op: entry for op, entry in entries.items() if entry}
 
@@ -105,7 +104,7 @@ def _positions(schema: OpSchema, names: Iterable[str]) -> list[int]:
 
 
 def _and_in_float32(tests: Iterable[NodeTest]) -> Iterator[NodeTest]:
-    """Each test; and then, in case its type is at fault, its like in float32 or int32."""
+    """Each test, and then the same tests in float32 or int32, in case only the type fails."""
     tests = list(tests)
     yield from tests
     for test in tests[:_MOST_TRIES]:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -54,6 +55,7 @@ def _load_on_cpu(model: onnx.ModelProto) -> Run:
 
 @functools.cache
 def _webgpu_devices() -> list[Any]:
+    os.environ.setdefault("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")  # for a machine with no GPU
     import onnxruntime_ep_webgpu as plugin
 
     onnxruntime.register_execution_provider_library("webgpu", plugin.get_library_path())

@@ -15,6 +15,7 @@ from opwright.rewrites import targets
 from opwright.rewrites.targets import onnxruntime_cpu, table_files
 from opwright.tools.targets import probing, published
 from opwright.tools.targets.runtimes import RUNTIMES
+from opwright.tools.targets.templates import templates
 
 # Its table gives none.
 _COREML_TYPES = ["bool", "float16", "float32", "int32", "int64"]
@@ -39,11 +40,11 @@ def _table(name: str, source: Path | None) -> dict[str, Any]:
             "description": f"the CPU back end of {RUNTIMES[name].version}, probed by running it",
             "opsets": [1, schemas.NEWEST_OPSET],
             "folds_constants": True,
-            "ops": probing.probe(name, with_onnxruntime_ops=False),
+            "ops": probing.probe(name, templates(with_onnxruntime_ops=False)),
         }
     if name == "webgpu":
         description = f"{RUNTIMES[name].version} in {host}, probed by running it"
-        return _provider(description, probing.probe(name, with_onnxruntime_ops=True))
+        return _provider(description, probing.probe(name, templates(with_onnxruntime_ops=True)))
     if name == "cuda":
         description = f"the CUDA provider of {host}, from its registry; not run"
         return _provider(description, published.cuda_ops())

@@ -82,7 +82,7 @@ def _masked_fill(x: Any, mask: Any, value: Any, name: str | None = None) -> Any:
     if np.isscalar(value):
         value = _exactly(value, x.dtype)
     # paddle.where broadcasts by adding zeros, which loses -0.0 and has no bool form. The bare op
-    # wants equal shapes, but becomes ONNX's Where, which does not. So copies claim the full shape.
+    # wants equal shapes, but becomes ONNX's Where, which does not. So we declare equal shapes.
     shape = [-1 if size is None else size for size in broadcast(_dims(x), _dims(mask))]
     operands = [paddle.assign(each) for each in (mask.astype("bool"), value.astype(x.dtype), x)]
     for operand in operands:

@@ -40,7 +40,7 @@ def as_split(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any])
     if (name := _SPLITS.get(function)) is None:
         return None
     x, *rest = args or [kwargs.get("input", kwargs.get("tensor"))]
-    # The cuts go by five different keywords.
+    # PyTorch has five different keyword names for the argument that says where to split.
     rest += [value for key, value in kwargs.items() if key not in _OPERAND_KEYWORDS]
     cuts = None if name == "unbind" else rest.pop(0)
     if name in ("hsplit", "vsplit", "dsplit") and len(rest) > 0:  # x.hsplit(1, 4)

@@ -81,7 +81,7 @@ class Capture(TorchFunctionMode, abc.ABC):  # type: ignore[misc]
 
     @abc.abstractmethod
     def piece_count(self, split: Split) -> int | None:
-        """At the example's size, or None to leave a call of split, chunk or unbind alone."""
+        """How many pieces split, chunk or unbind gives on the example. None leaves it alone."""
 
     @abc.abstractmethod
     def number(self, tensor: torch.Tensor) -> Any:

@@ -47,7 +47,7 @@ def exported(
     modes = {part: part.training for part in module.modules()}
     module.eval()
     try:
-        with torch.inference_mode(False):  # in which tensors do not count their writes
+        with torch.inference_mode(False):  # inference mode would hide in-place writes
             yield _export(module, call, path, options)
     finally:
         for part, training in modes.items():
@@ -137,7 +137,7 @@ def _hooked(module: torch.nn.Module, new_capture: Callable[[], Capture]) -> Iter
     module.forward = captured
     try:
         with warnings.catch_warnings():
-            # The hooks' own constants set these off, and the result is checked at other sizes.
+            # Our hooks' constants trigger these warnings, and other sizes are checked anyway.
             warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module="opwright")
             yield
     except (RuntimeError, ValueError) as error:
@@ -178,7 +178,7 @@ def _to_array(leaf: Any) -> Array:
 
 
 def _like(leaf: Any, array: Array) -> Any:
-    """`array` in the form that the example gives this argument in."""
+    """`array`, converted to the type that this argument has in the example."""
     if isinstance(leaf, _NUMBERS):
         return array.item()
     data = torch.from_numpy(array.flatten().view(np.uint8))

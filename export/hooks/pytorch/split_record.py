@@ -24,7 +24,7 @@ class SplitRecord(TorchFunctionMode):  # type: ignore[misc]
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         if calls.reads_data(function):
-            return args[0].detach()  # which, unlike .data, counts writes
+            return args[0].detach()  # unlike .data, it keeps the version counter
         result = function(*args, **kwargs or {})
         if split := calls.as_split(function, args, kwargs or {}):
             if not split.x.is_inference():

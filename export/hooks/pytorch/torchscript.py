@@ -76,7 +76,7 @@ class TorchScriptCapture(Capture):
         return _listed(_traced(compute, write, split.x, cuts.operand))
 
     def piece_count(self, split: Split) -> int | None:
-        if split.name == "unbind":  # whose Split node fails at any other length
+        if split.name == "unbind":  # the exporter's Split would fix the length
             return None
         return len(getattr(split.x, split.name)(int(split.cuts), split.axis))
 

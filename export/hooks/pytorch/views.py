@@ -48,7 +48,7 @@ class Views:
             base = view.parent
             steps.insert(0, view.replay)
         if steps:
-            # The same view of the base's positions says where each element belongs.
+            # Taking the same view of the base's indices shows where each element lies in the base.
             positions = torch.arange(base.numel()).reshape(base.shape)
             for step in steps:
                 positions = step(positions)

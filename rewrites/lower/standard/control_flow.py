@@ -12,7 +12,7 @@ _MOST_TURNS = 128
 
 @rule(Stage.LOWER, "Scan")
 def unroll_scan(g: Site, node: ir.Node) -> Replacement:
-    """Write out the turns of a short Scan."""
+    """Unroll a short Scan."""
     if g.opset < 9:  # where it has a batch axis
         return None
     body, count = node.attributes["body"].as_graph(), node.attributes["num_scan_inputs"].as_int()
@@ -52,7 +52,7 @@ def unroll_scan(g: Site, node: ir.Node) -> Replacement:
 
 @rule(Stage.LOWER, "OptionalGetElement", "OptionalHasElement")
 def resolve_optional(g: Site, node: ir.Node) -> Replacement:
-    """Answer a question about a value that is always there, or never."""
+    """Fold OptionalHasElement and OptionalGetElement when presence is known in advance."""
     value = (*node.inputs, None)[0]
     if value is not None and (value.type is None or isinstance(value.type, ir.OptionalType)):
         return None

@@ -36,7 +36,7 @@ def pad_as_gather(g: Site, node: ir.Node) -> Replacement:
 
 
 def _margins(mode: str, before: int, after: int, size: object) -> tuple[list[int], list[int]]:
-    """Positions in the axis. If its size is unknown, too short an axis makes Gather fail."""
+    """The indices that fill the padding. Gather fails on a dynamic axis that is too short."""
     if isinstance(size, int) and size:
         positions = np.pad(np.arange(size), (before, after), mode).tolist()  # type: ignore[call-overload]
         return positions[:before], positions[before + size :]
@@ -110,7 +110,7 @@ def unsqueeze_as_reshape(g: Site, node: ir.Node) -> Replacement:
         return g.ReduceSum(g.cast(flags, dtypes.INT64), [0], keepdims=0)
 
     is_new, new_before = tally(g.Equal(column, places)), tally(g.Less(column, places))
-    # A new axis takes the size 1 that is put after the old ones.
+    # A 1 is appended to the old shape, and each new axis gathers that 1.
     sources = g.Where(g.Greater(is_new, 0), g.rank(x), g.Sub(places, new_before))
     return g.Reshape(x, g.Gather(g.Concat(g.Shape(x), [1], axis=0), sources), allowzero=1)
 
@@ -124,7 +124,7 @@ def top_k_as_unique(g: Site, node: ir.Node) -> Replacement:
     g.require_opset(11)
     keys = g.cast(x, dtypes.INT64)
     keys = g.Sub(-1, keys) if node.attributes.get_int("largest", 1) else keys
-    # One more, which sorts last, because OpenVINO's Unique crashes on an empty input.
+    # OpenVINO's Unique crashes on an empty input, so append a key that sorts last.
     keys = g.Concat(keys, [np.iinfo(np.int64).max], axis=0)
     positions = g.Range(0, g.Gather(g.Shape(keys), 0), 1)
     pairs = g.Concat(g.Unsqueeze(keys, [1]), g.Unsqueeze(positions, [1]), axis=1)

@@ -51,7 +51,7 @@ def reshape_without_allowzero(g: Site, node: ir.Node) -> Replacement:
         return g.const(np.zeros(sizes, g.dtype(x)))
     if not isinstance(rank := g.dim(shape, 0), int):
         raise Decline("the rank of its result is unknown")
-    # Wherever the shape holds a 0, give the input a size of 0 there to be copied.
+    # Without allowzero a 0 copies the input's size, so first make that size 0 too.
     row = g.Reshape(x, [*[1] * (rank - 1), -1])
     return g.Reshape(g.Expand(row, g.cast(g.cast(shape, dtypes.BOOL), dtypes.INT64)), shape)
 

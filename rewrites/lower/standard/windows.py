@@ -112,7 +112,7 @@ def _padded(g: Site, node: ir.Node, x: Value, kernel: Sequence[int]) -> Value:
 
 
 def _taps(g: Site, node: ir.Node, x: Value, kernel: Sequence[int]) -> list[Value]:
-    """For each place in the window, the elements that it meets as the window moves."""
+    """One strided slice of the input for each position in the kernel."""
     if math.prod(kernel) > _LARGEST_WINDOW:
         raise Decline(f"its window has over {_LARGEST_WINDOW} elements")
     rank = len(kernel)

@@ -35,7 +35,7 @@ def sequence_branch(g: Site, node: ir.Node) -> Replacement:
 
 
 def _shared_count(results: Sequence[Value]) -> int:
-    """0 for a tensor, and for a list that cannot be spread."""
+    """The length that both lists have. 0 for tensors, and if the lengths differ or vary."""
     counts = {len(named_pieces(result) or ()) for result in results}
     return counts.pop() if len(counts) == 1 else 0
 

@@ -88,7 +88,7 @@ def _tensor_split_in(
 def sequence_edit(g: Site, node: ir.Node) -> Replacement:
     """Name the pieces of a list that is built by inserting and erasing."""
     (result,) = node.outputs
-    # Only at the end of a run of edits, or a list of n pieces would be written n times.
+    # Wait for the last edit of a chain. Otherwise a list of n pieces is written n times.
     if any(op_name(use.node) in _EDITS for use in result.uses()):
         return None
     pieces = named_pieces(result)

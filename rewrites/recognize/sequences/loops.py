@@ -149,7 +149,7 @@ def awaits_last_slice(loop: ir.Node) -> bool:
 
 @rule(Stage.RECOGNIZE, "Loop")
 def sequence_loop(g: Site, node: ir.Node) -> Replacement:
-    """Write out the turns of a Loop that builds or reads a sequence, if their number is known."""
+    """Unroll a Loop that builds or reads a sequence, if its trip count is known."""
     inner = (each for graph in nested_graphs(body_of(node)) for each in graph)
     if not any(
         op_name(each) in ("SequenceAt", "SequenceInsert", "SequenceErase") for each in inner

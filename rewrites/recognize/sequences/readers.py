@@ -34,7 +34,7 @@ def sequence_read(g: Site, node: ir.Node) -> Replacement:
     if (pieces := named_pieces(sequence)) is None:
         return computed_pieces(g, sequence).piece(g, position if index is None else g.const(index))
     if index is None:
-        if sequence.graph is not node.graph:  # so perhaps in a Loop, which may yet be written out
+        if sequence.graph is not node.graph:  # the Loop around it may still be unrolled
             raise Decline("the position varies")
         return _choose(g, pieces, position)
     if not -len(pieces) <= index < len(pieces):
@@ -43,7 +43,7 @@ def sequence_read(g: Site, node: ir.Node) -> Replacement:
 
 
 def _choose(g: Builder, pieces: Sequence[Value], position: Value) -> Value:
-    """The piece at a position that varies, cut from all of them laid end to end."""
+    """The piece at a run-time index: concatenate all the pieces, and slice that one out."""
     if len({g.rank(piece) for piece in pieces}) != 1:
         raise Decline("the position varies, and the pieces differ in rank")
     g.require_opset(14)  # for a Reshape to an empty shape

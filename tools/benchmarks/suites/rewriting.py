@@ -25,7 +25,7 @@ _COMMANDS = {
     "onnxsim": ["IN", "OUT"],
     "onnxslim": ["IN", "OUT"],
 }
-# A child's peak memory starts at its parent's, so a small process stands in between.
+# A child process inherits its parent's peak memory, so a small process launches each tool.
 _MEASURE = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[2:], check=True, timeout=float(sys.argv[1]), stdout=subprocess.DEVNULL)
@@ -75,7 +75,7 @@ def measure(tool: str, model: Path) -> tuple[float, int] | str:
             str(Path(sys.executable).with_name(tool)),
             *(paths.get(word, word) for word in _COMMANDS[tool]),
         ]
-        os.sync()  # so that nobody waits for another's writes
+        os.sync()  # so that one tool's writes do not slow the next
         start = time.perf_counter()
         done = subprocess.run(
             [sys.executable, "-S", "-c", _MEASURE, str(_PATIENCE_SECONDS), *command],
