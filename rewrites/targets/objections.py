@@ -7,6 +7,8 @@ from dataclasses import dataclass
 class Severity(enum.Enum):
     UNSUPPORTED = enum.auto()
     """The node does not run there."""
+    UNSUPPORTED_RESULT = enum.auto()
+    """Its result cannot exist there, so only a rule for the nodes that read it can help."""
     INVALID = enum.auto()
     """The node contradicts ONNX or its own file, so it has no meaning for a rule to keep."""
     WRONG_RESULT = enum.auto()

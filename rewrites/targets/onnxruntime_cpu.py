@@ -113,6 +113,7 @@ def own_schemas() -> dict[tuple[str, str], Any]:
 class OnnxRuntimeCpu:
     name: str
     standard_only: bool
+    highest_rank = None
     runs_our_kernels = True
 
     @property

@@ -25,6 +25,7 @@ class Table:
     """By op, as `graphs.op_name` spells it."""
     folds_constants: bool = False
     expands_functions: bool = False
+    highest_rank: int | None = None
     runs_our_kernels = False
 
     def objection(self, node: ir.Node, facts: Facts) -> Objection | None:

@@ -23,6 +23,7 @@ _TABLE_KEYS = (
     "description",
     "opsets",
     "ir_version",
+    "highest_rank",
     "types",
     "folds_constants",
     "expands_functions",
@@ -70,7 +71,14 @@ def _table(data: dict[str, Any], default_name: str) -> Table:
         {op: _kernels(op, entry, types) for op, entry in _typed(data["ops"], dict, "ops").items()},
         _typed(data.get("folds_constants", False), bool, "folds_constants"),
         _typed(data.get("expands_functions", False), bool, "expands_functions"),
+        highest_rank=_highest_rank(data.get("highest_rank")),
     )
+
+
+def _highest_rank(entry: Any) -> int | None:
+    if entry is not None and _typed(entry, int, "highest_rank") < 1:
+        raise ValueError(f"highest_rank must be 1 or more, not {entry}")
+    return None if entry is None else int(entry)
 
 
 def _kernels(op: str, entry: Any, types: frozenset[str] | None) -> list[Kernel]:

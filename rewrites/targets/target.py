@@ -1,14 +1,18 @@
 """What the driver asks of a target."""
 
+import functools
+import sys
 from dataclasses import dataclass
 from typing import Protocol
 
 import onnx_ir as ir
 
-from opwright.graph.facts import Facts
+from opwright.graph.facts import Facts, shape_of
 from opwright.ops import catalog
 from opwright.rewrites.targets import validity
-from opwright.rewrites.targets.objections import Objection
+from opwright.rewrites.targets.objections import Objection, Severity
+
+_ANY_RANK = sys.maxsize
 
 
 class Runtime(Protocol):
@@ -26,6 +30,9 @@ class Runtime(Protocol):
 
     @property
     def newest_ir_version(self) -> int: ...
+
+    @property
+    def highest_rank(self) -> int | None: ...
 
     @property
     def runs_our_kernels(self) -> bool: ...
@@ -70,6 +77,13 @@ class Target:
     def newest_ir_version(self) -> int:
         return min(runtime.newest_ir_version for runtime in self.runtimes)
 
+    @functools.cached_property
+    def highest_rank(self) -> int:
+        return min(runtime.highest_rank or _ANY_RANK for runtime in self.runtimes)
+
+    def is_above_highest_rank(self, value: ir.Value | None) -> bool:
+        return value is not None and len(shape_of(value) or ()) > self.highest_rank
+
     def objection(self, node: ir.Node, facts: Facts) -> Objection | None:
         """Why the node will not run there or will give a wrong result. None if it is fine."""
         op = catalog.find(node.domain, node.op_type)
@@ -77,5 +91,15 @@ class Target:
             return Objection("it is not standard ONNX")
         if invalid := validity.objection(node, facts):
             return invalid
-        objections = filter(None, (runtime.objection(node, facts) for runtime in self.runtimes))
-        return min(objections, key=lambda objection: objection.runs, default=None)
+        objections = [runtime.objection(node, facts) for runtime in self.runtimes]
+        objections.append(self._objection_to_ranks(node))
+        return min(filter(None, objections), key=lambda objection: objection.runs, default=None)
+
+    def _objection_to_ranks(self, node: ir.Node) -> Objection | None:
+        if self.highest_rank == _ANY_RANK or node.op_type == "Constant":
+            return None
+        if not any(map(self.is_above_highest_rank, (*node.inputs, *node.outputs))):
+            return None
+        reason = f"{self.name} takes no tensor of rank over {self.highest_rank}"
+        is_inside = any(map(self.is_above_highest_rank, node.outputs))
+        return Objection(reason, Severity.UNSUPPORTED_RESULT if is_inside else Severity.UNSUPPORTED)

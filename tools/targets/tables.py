@@ -19,6 +19,8 @@ from opwright.tools.targets.templates import templates
 
 # Its table gives none.
 _COREML_TYPES = ["bool", "float16", "float32", "int32", "int64"]
+# From usability_checker.py, which onnxruntime ships beside the table.
+_COREML_HIGHEST_RANK = 5
 
 
 def _provider(description: str, ops: dict[str, Any]) -> dict[str, Any]:
@@ -52,7 +54,8 @@ def _table(name: str, source: Path | None) -> dict[str, Any]:
         page = "tools/mobile_helpers/coreml_supported_mlprogram_ops.md"
         markdown = (importlib.resources.files(onnxruntime) / page).read_text("utf-8")
         description = f"the Core ML provider of {host} (ML Program), from its op table; not run"
-        return {**_provider(description, published.coreml_ops(markdown)), "types": _COREML_TYPES}
+        limits = {"types": _COREML_TYPES, "highest_rank": _COREML_HIGHEST_RANK}
+        return _provider(description, published.coreml_ops(markdown)) | limits
     if name != "tensorrt" or source is None:
         raise InputError("give coreml, cuda, openvino, webgpu, or tensorrt and its operators.md")
     release, opsets = published.tensorrt_release(markdown := source.read_text("utf-8"))

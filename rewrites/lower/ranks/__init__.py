@@ -1,0 +1,1 @@
+"""Computing with tensors that have more axes than the target takes."""
