@@ -44,6 +44,7 @@ def define_op(
     samples: Callable[..., Iterable[Sample]] | None = None,
     moves_bits: bool = False,
     in_place: bool = False,
+    row_inputs: Sequence[str] | Callable[..., Sequence[str]] = (),
 ) -> Op:
     """Define an op, and make it known to rewrites and to sessions opened from now on.
 
@@ -67,6 +68,10 @@ def define_op(
         moves_bits: The kernel only copies values of a variable type, so it can be given them as
             unsigned integers, and one compilation serves every dtype of that width.
         in_place: The kernel is right even when the first output is the first input's buffer.
+        row_inputs: For an op that treats each row (a vector along the last axis) alone: the names
+            of the inputs that hold rows. A row of each output then depends only on the same row of
+            these, and on the whole of the other inputs, so the rows of a padded batch can be
+            skipped. It may also be a function, `row_inputs(*specs, **attributes)`.
     """
     try:
         for role, given in (("inputs", inputs), ("outputs", outputs), ("types", types or {})):
@@ -90,6 +95,7 @@ def define_op(
             samples=samples,
             moves_bits=moves_bits,
             in_place=in_place,
+            row_inputs=row_inputs,
         )
         _check(op)
         catalog.add(op)
@@ -204,6 +210,10 @@ def _check(op: Op) -> None:
     names = [operand.name for operand in op.inputs]
     _check_call("shapes", op.shapes, names, keywords)
     _check_call("decompose", op.decompose, ["builder", *names], keywords)
+    if callable(op.row_inputs):
+        _check_call("row_inputs", op.row_inputs, names, keywords)
+    elif isinstance(op.row_inputs, str) or not set(op.row_inputs) <= set(names):
+        raise ValueError(f"`row_inputs` must be a list of names from ({', '.join(names)})")
     _check_call("samples", op.samples, ["random", *op.types], [])
     for role, kernel in (("cpu", op.cpu), ("cuda", op.cuda)):
         if not isinstance(kernel, str):

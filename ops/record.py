@@ -99,6 +99,7 @@ class Op:
     samples: Callable[..., Iterable[Sample]] | None
     moves_bits: bool
     in_place: bool
+    row_inputs: Sequence[str] | Callable[..., Sequence[str]]
 
     @property
     def qualified_name(self) -> str:
@@ -192,6 +193,12 @@ class Op:
         if not shapes or not all(isinstance(each, tuple | list | None) for each in shapes):
             raise ValueError("`shapes` must return a list with a shape for each output")
         return shapes
+
+    def row_positions(self, inputs: Sequence[Spec | None], keywords: Mapping[str, Any]) -> set[int]:
+        """The positions of the inputs whose rows a node treats independently of one another."""
+        given = self.row_inputs
+        names = given(*self.padded(inputs), **keywords) if callable(given) else given
+        return {index for index, operand in enumerate(self.inputs) if operand.name in names}
 
     def evaluate(self, inputs: Sequence[Array | None], keywords: Mapping[str, Any]) -> list[Array]:
         """Run the NumPy reference."""

@@ -4,17 +4,18 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from opwright.graph.builder import Builder, Decline
+from opwright.graph.builder import Decline
 from opwright.graph.facts import is_tensor, shape_of
 from opwright.graph.removal import is_read, remove_unread
 from opwright.graph.schemas import type_text
 from opwright.models.graphs import op_name, subgraphs
+from opwright.rewrites.engine.rule import Site
 
 RULE_KEY = "opwright.rule"
 
 
 def replace(
-    g: Builder, node: ir.Node, results: Sequence[ir.Value | None], rule_name: str
+    g: Site, node: ir.Node, results: Sequence[ir.Value | None], rule_name: str
 ) -> list[ir.Node]:
     """Commit the builder's nodes and return those that are kept. Declines before any change."""
     if len(results) != len(node.outputs):
@@ -29,7 +30,7 @@ def replace(
 
 
 def replace_values(
-    g: Builder, graph: ir.Graph, replacements: Mapping[ir.Value, ir.Value], pass_name: str
+    g: Site, graph: ir.Graph, replacements: Mapping[ir.Value, ir.Value], pass_name: str
 ) -> None:
     """As `replace`, for values anywhere in the graph."""
     _redirect_readers(g, graph, list(replacements.items()), pass_name)
@@ -39,9 +40,11 @@ def replace_values(
 
 
 def _redirect_readers(
-    g: Builder, graph: ir.Graph, pairs: Sequence[tuple[ir.Value, ir.Value | None]], rule_name: str
+    g: Site, graph: ir.Graph, pairs: Sequence[tuple[ir.Value, ir.Value | None]], rule_name: str
 ) -> None:
     checked, written = [(old, _checked(old, new)) for old, new in pairs], set(g.nodes)
+    for weight in filter(is_read, g.initializers):
+        g.facts.model.graph.register_initializer(weight)
     for old, new in checked:
         is_here = new.producer() in written or new.graph is graph
         is_fresh = is_here and new in g.facts.unnamed and not new.is_graph_output()

@@ -4,12 +4,13 @@ import enum
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias, overload
 
 import onnx_ir as ir
 
 from opwright.graph.builder import Builder, Value
 from opwright.graph.facts import Facts
+from opwright.graph.patterns.pattern import Match, Pattern
 from opwright.models.errors import DefinitionError
 from opwright.models.interpreter import NodeReference
 from opwright.ops.record import Op
@@ -50,12 +51,19 @@ class Site(Builder):
     def __init__(self, facts: Facts, name: str, target: Target) -> None:
         super().__init__(facts, name)
         self.target = target
+        self.initializers: list[Value] = []
+
+    def initializer(self, tensor: ir.TensorProtocol) -> Value:
+        """A weight that joins the main graph, under the tensor's name, if the rule succeeds."""
+        self.initializers.append(ir.val(tensor.name, const_value=tensor))
+        return self.initializers[-1]
 
 
 # A value for each output of the node, with None for one that nothing reads; or None if the rule
 # has nothing to do with this node. A rule that nearly applies raises Decline instead.
 Replacement: TypeAlias = Value | Sequence[Value | None] | None
 Apply: TypeAlias = Callable[[Site, ir.Node], Replacement]
+ApplyToMatch: TypeAlias = Callable[[Site, Match], Replacement]
 
 
 @dataclass(frozen=True)
@@ -89,25 +97,51 @@ class GraphPass:
 users_rules: dict[tuple[str, str], Rule] = {}
 
 
+@overload
+def rule(
+    stage: Stage, pattern: Pattern, /, *, order: Order = ...
+) -> Callable[[ApplyToMatch], Rule]: ...
+@overload
+def rule(
+    stage: Stage, /, *roots: str | Op, reference: NodeReference | None = ..., order: Order = ...
+) -> Callable[[Apply], Rule]: ...
 def rule(
     stage: Stage,
-    *roots: str | Op,
+    /,
+    *roots: str | Op | Pattern,
     reference: NodeReference | None = None,
     order: Order = Order.USUAL,
-) -> Callable[[Apply], Rule]:
-    """Make a rule of `function(builder, node)`, for the nodes of the ops in `roots`.
+) -> Callable[[Any], Rule]:
+    """Make a rule of `function(g, match)` for a pattern, or of `function(g, node)` for some ops.
 
     It is named after the function, and summarised by the first line of its docstring.
     """
-    if not isinstance(stage, Stage) or not roots or not all(isinstance(r, str | Op) for r in roots):
-        raise DefinitionError('a rule needs a stage and its ops, as in @rule(Stage.FUSE, "Mul")')
-    names = tuple(root if isinstance(root, str) else root.qualified_name for root in roots)
+    pattern = roots[0] if len(roots) == 1 and isinstance(roots[0], Pattern) else None
+    ops = [root for root in (pattern.roots if pattern else roots) if isinstance(root, str | Op)]
+    if not isinstance(stage, Stage) or not ops or (not pattern and len(ops) < len(roots)):
+        raise DefinitionError(
+            'a rule needs a stage and its ops, as in @rule(Stage.FUSE, "Mul"), '
+            "or a stage and one pattern that ends in an op"
+        )
+    names = tuple(each if isinstance(each, str) else each.qualified_name for each in ops)
 
-    def make(apply: Apply) -> Rule:
-        made = Rule(*_name_and_summary(apply), stage, names, apply, reference, order)
-        return known_if_users(made, apply.__module__)
+    def make(function: Any) -> Rule:
+        apply = _on_matches(pattern, function) if pattern else function
+        made = Rule(*_name_and_summary(function), stage, names, apply, reference, order)
+        return known_if_users(made, function.__module__)
 
     return make
+
+
+def _on_matches(pattern: Pattern, function: ApplyToMatch) -> Apply:
+    def apply(g: Site, node: ir.Node) -> Replacement:
+        match = pattern.match_or_decline(g, node.outputs[0]) if node.outputs else None
+        result = None if match is None else function(g, match)
+        if match is None or not isinstance(result, Value):
+            return result
+        return [result, *match.other_outputs, *[None] * len(node.outputs)][: len(node.outputs)]
+
+    return apply
 
 
 def known_if_users(made: Rule, module: str) -> Rule:

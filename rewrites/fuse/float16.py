@@ -12,12 +12,17 @@ import onnx_ir as ir
 from opwright.graph.builder import Builder, Value
 from opwright.graph.constants import is_constant
 from opwright.graph.matching import made_by, operands
+from opwright.graph.patterns.looking import (
+    CASTS,
+    is_copy,
+    look_through,
+)
 from opwright.models import dtypes
 from opwright.models.graphs import element_type
 from opwright.models.providers import CPU_PROVIDER
 from opwright.rewrites.targets.onnxruntime_cpu import registered_kernels
 
-# These have float16 kernels, but one that stands alone inside a chain runs in float32 too.
+# These have float16 kernels, but onnxruntime runs one in float32 if its neighbours run in float32.
 _MOVING = ("Expand", "Flatten", "Gather", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
@@ -25,35 +30,26 @@ def is_unrounded(g: Builder, value: Value) -> bool:
     """Whether arithmetic that reads this float16 value gets it in float32."""
     if element_type(value) != dtypes.FLOAT16 or is_constant(value, g.facts):
         return False
-    value = _without_copies(value)
+    value = look_through(value, is_copy)
     if mover := made_by(value, *_MOVING):
-        return _is_computed(_without_copies(operands(mover, 1)[0]))
+        return _is_computed(look_through(operands(mover, 1)[0], is_copy))
     return _is_computed(value) or _narrowed_from(value) is not None
 
 
 def as_float32(g: Builder, value: Value) -> Value:
-    """`value` as arithmetic would get it."""
+    """`value` in float32, without any rounding to float16 that onnxruntime would have skipped."""
     if not is_unrounded(g, value):
         return g.cast(value, dtypes.FLOAT32)
-    value = _without_copies(value)
+    value = look_through(value, is_copy)
     if mover := made_by(value, *_MOVING):
         inputs = [as_float32(g, operands(mover, 1)[0]), *mover.inputs[1:]]
         return g.emit("", mover.op_type, inputs, list(mover.attributes.values()), 1)[0]
-    # onnxruntime cancels a Cast against one that it added itself, but not against the model's.
+    # Skip the model's Cast to float16: onnxruntime drops it before its own Cast back, but not ours.
     return g.cast(_narrowed_from(value) or value, dtypes.FLOAT32)
 
 
-def _without_copies(value: Value) -> Value:
-    while node := made_by(value, "Identity", "Cast", "CastLike"):
-        (source,) = operands(node, 1)
-        if element_type(source) != dtypes.FLOAT16:
-            break
-        value = source
-    return value
-
-
 def _narrowed_from(value: Value) -> Value | None:
-    source = cast.inputs[0] if (cast := made_by(value, "Cast", "CastLike")) else None
+    source = cast.inputs[0] if (cast := made_by(value, *CASTS)) else None
     return source if element_type(source) == dtypes.FLOAT32 else None
 
 

@@ -6,14 +6,22 @@ import numpy as np
 import onnx_ir as ir
 
 from opwright.graph.builder import Decline, Value
-from opwright.graph.matching import made_by, operands
+from opwright.graph.matching import operands
+from opwright.graph.patterns.leaves import through
+from opwright.graph.patterns.looking import (
+    is_no_op,
+    steps_back,
+)
+from opwright.graph.patterns.nodes import op
+from opwright.graph.patterns.pattern import Match
 from opwright.models import dtypes
 from opwright.models.dtypes import DType
-from opwright.ops.builtin.masked_fill.definition import MASKED_FILL
 from opwright.ops.builtin.quantized_masked_fill.definition import QUANTIZED_MASKED_FILL
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.fuse.masked_fill import FILL_OP
 
-_MASKED_FILL = MASKED_FILL.qualified_name
+# Each Where that fills with one value has become a MaskedFill by now.
+_FILLED = op(FILL_OP)(through(op.DequantizeLinear(...).named("real"), FILL_OP), ...)
 
 
 class _Quantization(NamedTuple):
@@ -22,23 +30,18 @@ class _Quantization(NamedTuple):
     zero_point: int
 
 
-@rule(Stage.FUSE, "QuantizeLinear")
-def fuse_quantized_masked_fill(g: Site, node: ir.Node) -> Replacement:
+@rule(Stage.FUSE, op.QuantizeLinear(_FILLED.named("filled"), ...).shared())
+def fuse_quantized_masked_fill(g: Site, m: Match) -> Replacement:
     """Fill a quantized tensor directly, where it is dequantized, filled and quantized again."""
-    # Each Where that fills with one value has become a MaskedFill by now.
-    fills, source = [], node.inputs[0]
-    while (fill := made_by(source, _MASKED_FILL)) is not None:
-        fills.append(fill)
-        source = fill.inputs[0]
-    if not fills or (dequantize := made_by(source, "DequantizeLinear")) is None:
-        return None
+    dequantize = m.node("real")
     (result,) = operands(dequantize, 1)
-    quantization = _quantization(g, node, node.outputs[0])
+    quantization = _quantization(g, m.node(), m.value)
     if quantization != _quantization(g, dequantize, result):
         raise Decline("the tensor is dequantized and quantized with different parameters")
     if not _survives_round_trip(quantization):
         raise Decline(f"with a scale of {quantization.scale}, quantizing again changes values")
-    for fill in reversed(fills):
+    steps = steps_back(m["filled"], FILL_OP, is_no_op)
+    for fill in reversed([node for node, _ in steps if not is_no_op(node)]):
         _, mask, value = operands(fill, 3)
         inputs = result, mask, value, quantization.scale, quantization.zero_point
         result = g.call(QUANTIZED_MASKED_FILL, *inputs, invert=fill.attributes.get_int("invert", 0))

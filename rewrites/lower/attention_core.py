@@ -76,10 +76,15 @@ def attend(
     sinks: Value | None = None,
     may_hide_all_keys: bool = False,
     softmax_type: DType | None = None,
+    shares_heads: bool = True,
 ) -> Attended:
-    """`sinks` holds one more logit for each head. A query that sees no key gives zeros."""
+    """`sinks` holds one more logit for each head. A query that sees no key gives zeros.
+
+    Without `shares_heads` and `sinks`, the operands may have any rank, and broadcast as in MatMul.
+    """
     dtype = g.dtype(query)
-    key, value = (_for_each_query_head(g, each, query) for each in (key, value))
+    if shares_heads:
+        key, value = (_for_each_query_head(g, each, query) for each in (key, value))
     scores = _scaled_products(g, query, key, scale)
     if softcap > 0:
         scores = g.Mul(g.Tanh(g.Div(scores, softcap)), softcap)
@@ -93,7 +98,7 @@ def attend(
         scores = g.Add(scores, bias)
     logits = g.cast(scores, softmax_type or dtype)
     if sinks is None:
-        weights = g.Softmax(logits, axis=3)
+        weights = g.Softmax(logits, axis=3 if shares_heads else -1)
     else:
         column = g.Concat(g.Slice(g.Shape(logits), [0], [3], [0]), [1], axis=0)
         logits = g.Concat(logits, g.Expand(g.Reshape(sinks, [-1, 1, 1]), column), axis=3)
@@ -103,14 +108,15 @@ def attend(
 
 
 def _scaled_products(g: Builder, query: Value, key: Value, scale: float | None) -> Value:
-    dtype, size = g.dtype(query), g.dim(query, 3)
+    dtype, size = g.dtype(query), g.dim(query, -1)
     if scale is not None:
         factor = g.const(scale, dtype)
     elif isinstance(size, int):
         factor = g.const(1 / math.sqrt(size), dtype)
     else:
-        factor = g.Div(1, g.Sqrt(g.cast(g.size(query, 3), dtype)))
-    return g.MatMul(g.Mul(query, factor), g.Transpose(key, perm=[0, 1, 3, 2]))
+        factor = g.Div(1, g.Sqrt(g.cast(g.size(query, -1), dtype)))
+    *leading, tokens, features = range(4 if g.shape(key) is None else g.rank(key))
+    return g.MatMul(g.Mul(query, factor), g.Transpose(key, perm=[*leading, features, tokens]))
 
 
 def _for_each_query_head(g: Builder, shared: Value, query: Value) -> Value:

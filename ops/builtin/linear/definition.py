@@ -100,4 +100,5 @@ LINEAR = define_op(
     decompose=decompose,
     cpu="opwright.ops.builtin.linear.cpu:linear",
     samples=samples,
+    row_inputs=("x", "residual"),
 )

@@ -97,4 +97,5 @@ MASKED_FILL = define_op(
     samples=samples,
     moves_bits=True,
     in_place=True,
+    row_inputs=("x", "mask"),
 )

@@ -36,6 +36,10 @@ def reference(x: Array, cuts: Array, *, axis: int = 0, num_outputs: int) -> list
     return np.array_split(x, cuts.tolist(), positive_axis(axis, x.ndim))
 
 
+def row_inputs(x: Spec, cuts: Spec, *, axis: int, num_outputs: int) -> list[str]:
+    return ["x"] if axis in (-1, len(x.shape) - 1) else []
+
+
 def piece_ranges(length: int, cuts: Array) -> list[range]:
     if cuts.ndim == 0:
         size, remainder = divmod(length, int(cuts))
@@ -105,4 +109,5 @@ TENSOR_SPLIT = define_op(
     cuda="opwright.ops.builtin.tensor_split.cuda:tensor_split",
     samples=samples,
     moves_bits=True,
+    row_inputs=row_inputs,
 )

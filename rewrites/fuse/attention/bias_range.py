@@ -1,7 +1,7 @@
-"""Whether two terms that are added to the scores in turn may be added to each other first.
+"""Whether `(scores + a) + b` may be computed as `scores + (a + b)`.
 
-A huge term wipes out the scores, and they stay wiped out if the next term cancels it. Summing the
-terms first would bring them back. So their ranges are estimated, to see if they can cancel.
+If a is huge, rounding loses the scores, even if b then cancels a. The second form would keep them,
+and so give another result. The ranges of a and b are estimated to see whether they can cancel.
 """
 
 import itertools
@@ -24,12 +24,12 @@ _HUGE = 512
 _LARGEST_TABLE = 1 << 24
 _LONGEST_SEARCH = 32
 _ANYTHING = (-math.inf, math.inf)
-# Features and positions are taken to be of the scores' own size. Only a constant, or a float that
-# comes from outside, can make a term huge.
+# Activations and positions are assumed to be about as large as the scores. Only a constant or a
+# float input of the model can make a term huge.
 _ORDINARY = (-2.0, 2.0)
 _MAKING_ORDINARY = ("Gemm", "Log", "MatMul", "Range", "ReduceMean", "Sigmoid", "Softmax", "Tanh")
 _ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}
-# Each value that these give is zero or one of their float inputs'.
+# Each element of their results is zero or a copy of an input's element.
 _SELECTING = frozenset(
     """Concat Expand Flatten Gather GatherElements GatherND Identity MaskedFill Max Min Pad Reshape
     Slice Split Squeeze Tile Transpose Trilu Unsqueeze Where""".split()
@@ -43,7 +43,7 @@ def may_cancel(first: Value, second: Value) -> bool:
 
 
 def _range(value: Value, known: dict[Value, Range], depth: int) -> Range:
-    """Of the finite elements. An infinity gives the same result in either order."""
+    """The range of the finite elements. An infinity gives the same result in either order."""
     if value not in known:
         dtype, node = element_type(value), value.producer()
         if (constant := constant_of(value, _LARGEST_TABLE)) is not None:

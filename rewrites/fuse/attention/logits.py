@@ -3,31 +3,33 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-import numpy as np
 import onnx_ir as ir
 
 from opwright.graph.builder import Builder, Decline, Value
-from opwright.graph.matching import bare_mask, made_by, operands
+from opwright.graph.matching import made_by, operands
+from opwright.graph.patterns.leaves import scalar
+from opwright.graph.patterns.looking import (
+    is_no_op,
+    is_widening,
+    steps_back,
+)
+from opwright.graph.patterns.nodes import op
+from opwright.graph.patterns.pattern import Match
+from opwright.graph.patterns.privacy import is_private
 from opwright.models import dtypes
-from opwright.models.graphs import attribute_values, describe, element_type
-from opwright.ops.builtin.masked_fill.definition import MASKED_FILL
+from opwright.models.graphs import attribute_values, element_type
 from opwright.ops.builtin.masked_softmax.definition import MASKED_SOFTMAX
 from opwright.rewrites.fuse.attention.bias_range import may_cancel
 from opwright.rewrites.fuse.float16 import as_float32
+from opwright.rewrites.fuse.masked_fill import FILL, FILL_OP, Fill, fill_of
 
-FILL_OP = MASKED_FILL.qualified_name
 SOFTMAX_OP = MASKED_SOFTMAX.qualified_name
+SOFTMAX = op("Softmax", SOFTMAX_OP)(...).named("weights")
+SCALED = op.Mul("x", scalar("factor")) | op.Div("x", scalar("divisor"))
 _LONGEST_SEARCH = 8
 Lift: TypeAlias = Callable[[Value], Value]
-
-
-class Fill(NamedTuple):
-    x: Value
-    mask: Value
-    invert: bool
-    value: Value
 
 
 @dataclass(frozen=True)
@@ -47,82 +49,26 @@ class Logits:
         return dataclasses.replace(self, **changes)
 
     def inputs(self) -> list[Any]:
-        """Those that follow the scores."""
+        """The op's inputs after the scores."""
         return [self.scale or 1.0, self.fill or 0.0, self.mask, self.bias]
 
     def attributes(self) -> dict[str, Any]:
         return {"invert": int(self.invert), "fills": self.fills, "zeroes": self.zeroes}
 
 
-def is_private(value: Value, readers: int = 1) -> bool:
-    """Whether the pattern alone reads the value, so that fusing makes it unnecessary."""
-    return len(value.uses()) == readers and not value.is_graph_output()
-
-
-def require_private(value: Value, what: str) -> None:
-    if value.is_graph_output():
-        raise Decline(f"{what} are an output of the graph")
-    if len(value.uses()) > 1:
-        readers = " and ".join(describe(use.node) for use in value.uses())
-        raise Decline(f"{what} are read by {readers}")
-
-
 def as_float32_scalar(g: Builder, value: Value) -> Value:
     return g.scalar(as_float32(g, value))
 
 
-def is_one_element(g: Builder, value: Value, beside: Value) -> bool:
-    """Whether `value` is a single number that leaves the rank of `beside` as it is."""
-    shape = g.shape(value)
-    return shape is not None and set(shape) <= {1} and len(shape) <= len(g.shape(beside) or ())
-
-
-def unchanged_source(g: Builder, value: Value) -> Value | None:
-    """The input of the node that makes `value`, if that node does nothing."""
-    node = made_by(value, "Identity", "Cast", "CastLike", "Dropout", "Reshape", "Expand")
-    if node is None or value is not node.outputs[0]:
-        return None
-    (source,) = operands(node, 1)
-    if node.op_type == "Dropout":
-        training = node.inputs[2] if len(node.inputs) > 2 else None
-        is_idle = training is None or g.constant(training) == 0
-    elif node.op_type in ("Reshape", "Expand"):
-        is_idle = None not in (g.shape(value) or (None,)) and g.shape(value) == g.shape(source)
-    else:
-        is_idle = element_type(source) == element_type(value)
-    return source if is_idle else None
-
-
-def scaled_source(g: Builder, value: Value) -> tuple[Value, Value] | None:
-    """`(x, factor)` if `value` is x times or over one number."""
-    if (node := made_by(value, "Mul", "Div")) is None:
-        return None
-    left, right = operands(node, 2)
-    if is_one_element(g, right, left):
-        factor = as_float32_scalar(g, right)
-        return left, g.Div(1.0, factor) if node.op_type == "Div" else factor
-    if node.op_type == "Mul" and is_one_element(g, left, right):
-        return right, as_float32_scalar(g, left)
-    return None
+def factor_of(g: Builder, scaled: Match) -> Value:
+    """What a match of `SCALED` multiplies by."""
+    if "factor" in scaled:
+        return as_float32_scalar(g, scaled["factor"])
+    return g.Div(1.0, as_float32_scalar(g, scaled["divisor"]))
 
 
 def times(g: Builder, first: Value | None, second: Value | None) -> Value | None:
     return g.Mul(first, second) if first and second else first or second
-
-
-def fill_of(g: Builder, node: ir.Node | None) -> Fill | None:
-    """What a MaskedFill does, or a Where with one number on either side."""
-    if node is None:
-        return None
-    if node.op_type == MASKED_FILL.name:
-        x, mask, value = operands(node, 3)
-        return Fill(x, mask, bool(node.attributes.get_int("invert", 0)), value)
-    condition, chosen, other = operands(node, 3)
-    mask, is_inverted = bare_mask(condition)
-    for value, x, is_swapped in ((chosen, other, False), (other, chosen, True)):
-        if is_one_element(g, value, x) or is_one_element(g, value, mask):
-            return Fill(x, mask, is_inverted != is_swapped, value)
-    return None
 
 
 def softmax_of(g: Builder, node: ir.Node) -> Logits:
@@ -143,29 +89,25 @@ def softmax_of(g: Builder, node: ir.Node) -> Logits:
 def absorb(
     g: Builder, logits: Logits, through_casts: bool = False, lift: Lift = lambda operand: operand
 ) -> Logits:
-    """Take in as many of the nodes that make the scores as the op can express.
+    """Move the scales, fills and biases before the softmax into `logits`, while the op allows.
 
-    `lift` turns each mask and bias that is found into the layout of those already taken in.
+    `lift` turns each mask and bias that is found into the layout of those found earlier.
     """
-    while is_private(logits.scores):
-        earlier = _absorb_one(g, logits, through_casts, lift)
-        if earlier is None:
-            break
+    while is_private(logits.scores) and (earlier := _absorb_one(g, logits, through_casts, lift)):
         logits = earlier
     return logits
 
 
 def _absorb_one(g: Builder, logits: Logits, through_casts: bool, lift: Lift) -> Logits | None:
     scores = logits.scores
-    if (source := unchanged_source(g, scores)) is not None:
-        return logits.but(scores=source)
-    if through_casts and (cast := made_by(scores, "Cast", "CastLike")):
-        # Only upwards: a cast down could overflow.
-        is_exact = element_type(cast.inputs[0]) == dtypes.FLOAT16
-        return logits.but(scores=cast.inputs[0]) if is_exact else None
-    if scaled := scaled_source(g, scores):
-        return logits.but(scores=scaled[0], scale=times(g, logits.scale, scaled[1]))
-    if fill := fill_of(g, made_by(scores, "Where", FILL_OP)):
+    # Only casts up from float16, because a cast down could overflow.
+    for node, source in steps_back(scores, is_no_op, is_widening):
+        is_from_float16 = through_casts and element_type(source) == dtypes.FLOAT16
+        return logits.but(scores=source) if is_no_op(node) or is_from_float16 else None
+    if scaled := SCALED.match(g, scores):
+        return logits.but(scores=scaled["x"], scale=times(g, logits.scale, factor_of(g, scaled)))
+    if filled := FILL.match(g, scores):
+        fill = fill_of(filled)
         return _absorb_fill(g, logits, fill._replace(mask=lift(fill.mask)))
     if (add := made_by(scores, "Add", "Sub")) and logits.scale is None:
         return _absorb_bias(g, logits, add, lift)
@@ -196,7 +138,7 @@ def _absorb_bias(g: Builder, logits: Logits, node: ir.Node, lift: Lift) -> Logit
     scores, bias = operands(node, 2)
     if logits.mask is not None and logits.fills == "scores":
         return None
-    if logits.mask is not None and logits.fills == "bias":  # an additive mask, and this bias too
+    if logits.mask is not None and logits.fills == "bias":  # turn it back into a bias, to add to
         kept = logits.bias or g.const(0.0)
         branches = (kept, logits.fill) if logits.invert else (logits.fill, kept)
         additive = g.Where(logits.mask, *branches)
@@ -223,16 +165,18 @@ def leads_to_product(value: Value | None, depth: int = _LONGEST_SEARCH) -> bool:
 
 
 def with_boolean_bias(g: Builder, logits: Logits) -> Logits:
-    """An additive mask that was made from a boolean one, as that: a quarter of the memory."""
+    """Replace an additive mask with the boolean mask that it was made from, which is smaller."""
     bias = logits.bias
     if (cast := made_by(bias, "Cast")) and element_type(cast.inputs[0]) == dtypes.FLOAT16:
         bias = cast.inputs[0]
-    if logits.mask is not None or not (fill := fill_of(g, made_by(bias, "Where", FILL_OP))):
+    if logits.mask is not None or not (filled := FILL.match(g, bias)):
         return logits
-    x, mask, invert, value = fill
-    if is_one_element(g, x, mask) and g.constant(value) == 0:
+    x, mask, invert, value = fill_of(filled)
+    shape = g.shape(x)
+    is_scalar = shape is not None and set(shape) <= {1} and len(shape) <= len(g.shape(mask) or ())
+    if is_scalar and g.constant(value) == 0:
         x, invert, value = value, not invert, x
-    is_zero = is_one_element(g, x, mask) and g.constant(x) == np.zeros(())
+    is_zero = is_scalar and g.constant(x) == 0
     return logits.but(
         mask=mask,
         invert=invert,

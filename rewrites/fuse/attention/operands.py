@@ -5,9 +5,22 @@ from typing import NamedTuple
 
 from opwright.graph.builder import Builder, Value
 from opwright.graph.matching import made_by, operands
+from opwright.graph.patterns.looking import (
+    is_no_op,
+    look_through,
+)
+from opwright.graph.patterns.nodes import op
+from opwright.graph.patterns.pattern import Match
 from opwright.ops.builtin.masked_attention.definition import SWAP_HEADS_AND_TOKENS
 from opwright.ops.shapes import Dims
-from opwright.rewrites.fuse.attention.logits import scaled_source, times, unchanged_source
+from opwright.rewrites.fuse.attention.logits import SCALED, factor_of, times
+
+_RESHAPED = op.Reshape("source", ...)
+# How torch.export swaps the last two axes of the keys.
+_SWAPPED_AT_RANK_3 = op.Reshape(op.Transpose(_RESHAPED.named("flat"), perm=[0, 2, 1]), ...).shared()
+# How each query head gets its own copy of a shared key or value head.
+_WITH_NEW_AXIS = op("Unsqueeze", "Reshape")("source", ...).named("with new axis")
+_REPEATED = op.Reshape(op.Expand(_WITH_NEW_AXIS, ...).named("copies"), ...).shared()
 
 
 class Arranged(NamedTuple):
@@ -18,7 +31,7 @@ class Arranged(NamedTuple):
     scale: Value | None = None
 
     def transposed(self, source: Value, order: Sequence[int]) -> "Arranged":
-        """The same, given that our source is `Transpose(source, order)`."""
+        """The same tensor, expressed from one Transpose further back."""
         return Arranged(source, tuple(order[axis] for axis in self.order), self.scale)
 
     def dims(self, g: Builder) -> Dims:
@@ -36,46 +49,32 @@ def trace(
     rank = g.rank(value)
     found = Arranged(value, swap_last_two(rank) if is_transposed else tuple(range(rank)))
     while True:
-        if (source := unchanged_source(g, found.source)) is not None:
-            found = found._replace(source=source)
-        elif transpose := made_by(found.source, "Transpose"):
+        found = found._replace(source=look_through(found.source, is_no_op))
+        if transpose := made_by(found.source, "Transpose"):
             order = transpose.attributes.get_ints("perm") or range(rank)[::-1]
             found = found.transposed(operands(transpose, 1)[0], order)
-        elif (source := _swapped_through_rank_three(g, found.source)) is not None:
-            found = found.transposed(source, swap_last_two(rank))
-        elif takes_scale and (scaled := scaled_source(g, found.source)):
-            found = Arranged(scaled[0], found.order, times(g, found.scale, scaled[1]))
+        elif (m := _SWAPPED_AT_RANK_3.match(g, found.source)) and _swaps_last_two(g, m):
+            found = found.transposed(m["source"], swap_last_two(rank))
+        elif takes_scale and (m := SCALED.match(g, found.source)):
+            found = Arranged(m["x"], found.order, times(g, found.scale, factor_of(g, m)))
         else:
             return found
 
 
-def _swapped_through_rank_three(g: Builder, value: Value) -> Value | None:
-    """The source of Reshape, Transpose, Reshape that together swap its last two axes."""
-    outer = made_by(value, "Reshape")
-    transpose = outer and made_by(outer.inputs[0], "Transpose")
-    inner = transpose and made_by(transpose.inputs[0], "Reshape")
-    if not (transpose and inner) or list(transpose.attributes.get_ints("perm", ())) != [0, 2, 1]:
-        return None
-    (source,) = operands(inner, 1)
-    before, flat = g.shape(source) or (None,), g.shape(inner.outputs[0]) or ()
+def _swaps_last_two(g: Builder, m: Match) -> bool:
+    before, flat = g.shape(m["source"]) or (None,), g.shape(m["flat"]) or ()
     if None in before or len(before) < 2 or flat[1:] != before[-2:]:
-        return None
-    return source if g.shape(value) == (*before[:-2], before[-1], before[-2]) else None
+        return False
+    return g.shape(m.value) == (*before[:-2], before[-1], before[-2])
 
 
 def without_repeated_heads(g: Builder, found: Arranged, query_heads: object) -> Arranged:
-    """Undo Unsqueeze, Expand, Reshape that give each query head a copy of a shared head."""
-    reshape = made_by(found.source, "Reshape")
-    expand = reshape and made_by(reshape.inputs[0], "Expand")
-    if expand is None or len(found.order) != 4 or found.dims(g)[1] != query_heads:
+    """The shared heads themselves, if they were repeated. The op shares them without a copy."""
+    m = _REPEATED.match(g, found.source)
+    if m is None or len(found.order) != 4 or found.dims(g)[1] != query_heads:
         return found
-    axis, (spaced,) = found.order[1], operands(expand, 1)
-    while (source := unchanged_source(g, spaced)) is not None:
-        spaced = source
-    if (unsqueeze := made_by(spaced, "Unsqueeze", "Reshape")) is None:
-        return found
-    (shared,) = operands(unsqueeze, 1)
-    few, copies = g.shape(shared) or (), g.dim(expand.outputs[0], axis + 1)
+    axis, shared = found.order[1], m["source"]
+    few, copies = g.shape(shared) or (), g.dim(m["copies"], axis + 1)
     count = g.dim(shared, axis)
     if len(few) != 4 or None in few or not (isinstance(count, int) and isinstance(copies, int)):
         return found
@@ -83,16 +82,17 @@ def without_repeated_heads(g: Builder, found: Arranged, query_heads: object) -> 
     expected = [
         (*before, *middle, *after) for middle in ((count, 1), (count, copies), (count * copies,))
     ]
-    if [g.shape(each) for each in (spaced, expand.outputs[0], found.source)] != expected:
+    if [g.shape(each) for each in (m["with new axis"], m["copies"], m.value)] != expected:
         return found
     earlier = trace(g, shared, takes_scale=False)
     return found.transposed(earlier.source, earlier.order)
 
 
 def as_input(g: Builder, found: Arranged, heads: int | None = None) -> tuple[Value, int | None]:
-    """The cheapest form that the op takes, and the count of heads if they lie side by side.
+    """The operand in the layout that needs the fewest copies.
 
-    `heads` is a count that the result has to share with another input.
+    Also gives the number of heads if that layout is [batch, tokens, heads * head size]. It is
+    used only if that number equals `heads`, when `heads` is given.
     """
     source, order = found.source, list(found.order)
     if order == sorted(order):
@@ -103,7 +103,6 @@ def as_input(g: Builder, found: Arranged, heads: int | None = None) -> tuple[Val
         return g.Transpose(source, perm=order), None
     assert isinstance(count, int) and isinstance(size, int)
     merged = (g.dim(source, 0), g.dim(source, 1), count * size)
-    reshape = made_by(source, "Reshape")
-    if reshape and None not in merged and g.shape(operands(reshape, 1)[0]) == merged:
-        return operands(reshape, 1)[0], count
+    if (m := _RESHAPED.match(g, source)) and None not in merged and g.shape(m["source"]) == merged:
+        return m["source"], count
     return g.Reshape(source, [0, 0, count * size]), count

@@ -2,23 +2,30 @@
 
 import onnx_ir as ir
 
-from opwright.graph.builder import Decline, Value
+from opwright.graph.builder import Builder, Decline, Value
 from opwright.graph.constants import is_constant
 from opwright.graph.matching import made_by, operands
+from opwright.graph.patterns.leaves import through
+from opwright.graph.patterns.looking import (
+    CASTS,
+    is_no_op,
+    look_through,
+)
+from opwright.graph.patterns.nodes import op
+from opwright.graph.patterns.pattern import Match
+from opwright.graph.patterns.privacy import require_private
 from opwright.models import dtypes
 from opwright.models.graphs import attribute_values, describe, element_type
 from opwright.ops.builtin.masked_attention.definition import MASKED_ATTENTION, SWAP_HEADS_AND_TOKENS
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 from opwright.rewrites.fuse.attention import folded_heads
 from opwright.rewrites.fuse.attention.logits import (
-    SOFTMAX_OP,
+    SCALED,
+    SOFTMAX,
     Logits,
     absorb,
-    require_private,
-    scaled_source,
     softmax_of,
     times,
-    unchanged_source,
     with_boolean_bias,
 )
 from opwright.rewrites.fuse.attention.operands import (
@@ -29,35 +36,31 @@ from opwright.rewrites.fuse.attention.operands import (
 )
 
 ATTENTION_OP = MASKED_ATTENTION.qualified_name
-_ON_THE_WAY_TO_SOFTMAX = {
-    "Add",
-    "Cast",
-    "Div",
-    "Identity",
-    "MaskedFill",
-    "Mul",
-    "Reshape",
-    "Softmax",
-    "Where",
-}
+_ON_THE_WAY_TO_SOFTMAX = "Add Cast Div Identity MaskedFill Mul Reshape Softmax Where".split()
+_ATTENTION = op(MASKED_ATTENTION)(...).named("heads")
 
 
-@rule(Stage.FUSE, "MatMul")
-def fuse_masked_attention(g: Site, node: ir.Node) -> Replacement:
+def _casts_to_kernel_type(node: ir.Node) -> bool:
+    return node.op_type in CASTS and element_type(node.outputs[0]) in MASKED_ATTENTION.types["T"]
+
+
+_WEIGHTS = through(SOFTMAX, _casts_to_kernel_type)
+_FOLDED_WEIGHTS = through(folded_heads.folding(_WEIGHTS).named("folded"), _casts_to_kernel_type)
+
+
+@rule(Stage.FUSE, op.MatMul(_WEIGHTS | _FOLDED_WEIGHTS, "value"))
+def fuse_masked_attention(g: Site, m: Match) -> Replacement:
     """Turn a softmax between two matrix products into MaskedAttention."""
-    weights, value = operands(node, 2)
-    softmax, is_folded = _softmax_behind(g, weights)
-    if softmax is None:
-        return None
-    logits = absorb(g, softmax_of(g, softmax), through_casts=True)
-    logits, batch_and_heads = folded_heads.unfold(g, logits, weights, is_folded)
+    weights, value = operands(m.node(), 2)
+    logits = absorb(g, softmax_of(g, m.node("weights")), through_casts=True)
+    logits, batch_and_heads = folded_heads.unfold(g, logits, weights, "folded" in m)
     require_private(logits.scores, "the scores")
     if (product := made_by(logits.scores, "MatMul")) is None:
         maker = logits.scores.producer()
         raise Decline(f"the scores come from {describe(maker) if maker else 'outside the graph'}")
     query, key = operands(product, 2)
     if is_constant(key, g.facts) or is_constant(value, g.facts):
-        raise Decline("the keys or values are constants, for which the runtime packs its MatMul")
+        raise Decline("the keys or values are constants, for which the runtime's MatMul is faster")
     rank, ranks = g.rank(weights), [g.rank(each) for each in (query, key, value)]
     if not 2 <= min(ranks) <= max(*ranks, rank) <= 4:
         raise Decline("attention needs ranks from 2 to 4")
@@ -79,23 +82,6 @@ def fuse_masked_attention(g: Site, node: ir.Node) -> Replacement:
         result = attend(g, *_arranged(g, lifted), logits.but(mask=mask, bias=bias), True)
         result = g.Squeeze(result, [0]) if rank == 2 else result
     return g.cast(result, g.dtype(value))
-
-
-def _softmax_behind(g: Site, weights: Value) -> tuple[ir.Node | None, bool]:
-    """The second result says whether its heads are folded into the batch on the way."""
-    path, is_folded = [weights], False
-    while (softmax := made_by(path[-1], "Softmax", SOFTMAX_OP)) is None:
-        source, cast = unchanged_source(g, path[-1]), made_by(path[-1], "Cast", "CastLike")
-        if source is None and cast and element_type(path[-1]) in MASKED_ATTENTION.types["T"]:
-            source = cast.inputs[0]
-        if source is None and not is_folded:
-            source, is_folded = folded_heads.before_folding(g, path[-1]), True
-        if source is None:
-            return None, False
-        path.append(source)
-    for value in path:
-        require_private(value, "the weights")
-    return softmax, is_folded
 
 
 def _with_head_axis(g: Site, tensor: Value | None) -> Value | None:
@@ -132,35 +118,31 @@ def attend(
     return result
 
 
-@rule(Stage.FUSE, "Transpose")
-def fuse_merging_heads(g: Site, node: ir.Node) -> Replacement:
+@rule(Stage.FUSE, op.Transpose(_ATTENTION, perm=SWAP_HEADS_AND_TOKENS))
+def fuse_merging_heads(g: Site, m: Match) -> Replacement:
     """Let MaskedAttention write its heads side by side, instead of transposing them after."""
-    (by_head,) = operands(node, 1)
-    attention = made_by(by_head, ATTENTION_OP)
-    if attention is None or list(node.attributes.get_ints("perm", ())) != SWAP_HEADS_AND_TOKENS:
-        return None
-    require_private(by_head, "the heads")
-    sizes = [g.dim(by_head, 1), g.dim(by_head, 3)]
+    attention, sizes = m.node("heads"), [g.dim(m["heads"], 1), g.dim(m["heads"], 3)]
     if not all(isinstance(size, int) and size for size in sizes):
         raise Decline("the number of heads or their size is not fixed")
     attributes = attribute_values(attention) | {"merge_heads": 1}
     return g.Reshape(g.call(MASKED_ATTENTION, *attention.inputs, **attributes), [0, 0, *sizes])
 
 
-@rule(Stage.FUSE, "Reshape", "Identity")
-def fuse_reshaping_heads(g: Site, node: ir.Node) -> Replacement:
+def _keeps_leading_axes(g: Builder, m: Match) -> bool:
+    return (sizes := g.constant(m["sizes"])) is not None and sizes[:2].tolist() == [0, 0]
+
+
+_SPLIT = op.Reshape(_ATTENTION, "sizes").where(_keeps_leading_axes)
+
+
+@rule(Stage.FUSE, op("Reshape", "Identity")(_SPLIT | _ATTENTION, ...).shared())
+def fuse_reshaping_heads(g: Site, m: Match) -> Replacement:
     """Drop nodes that only restore the shape in which MaskedAttention wrote its result."""
-    (source,), (result,) = operands(node, 1), node.outputs
-    leading = (g.shape(source) or ())[:2]
-    if reshape := made_by(source, "Reshape"):
-        source, sizes = operands(reshape, 2)
-        if (known := g.constant(sizes)) is None or known[:2].tolist() != [0, 0]:
-            return None
-    if not made_by(source, ATTENTION_OP) or None in (g.shape(result) or (None,)):
+    if m.value.is_graph_output() and m.node().op_type == "Identity":
         return None
-    if result.is_graph_output() and node.op_type == "Identity":
-        return None
-    return source if g.shape(result) == (*leading, *(g.shape(source) or ())[2:]) else None
+    shape, leading = g.shape(m.value) or (None,), (g.shape(*operands(m.node(), 1)) or ())[:2]
+    is_restored = None not in shape and shape == (*leading, *(g.shape(m["heads"]) or ())[2:])
+    return [m["heads"]] if is_restored else None
 
 
 @rule(Stage.FUSE, "Shape")
@@ -169,9 +151,9 @@ def shape_without_scores(g: Site, node: ir.Node) -> Replacement:
     (scores,) = operands(node, 1)
     if not _reaches_softmax(scores):
         return None
-    while source := unchanged_source(g, scores) or (scaled_source(g, scores) or (None,))[0]:
-        scores = source
-    if (product := made_by(scores, "MatMul")) is None:
+    while scaled := SCALED.match(g, look_through(scores, is_no_op)):
+        scores = scaled["x"]
+    if (product := made_by(look_through(scores, is_no_op), "MatMul")) is None:
         return None
     query, key = (trace(g, each) for each in operands(product, 2))
     leading = query.dims(g)[:-2]

@@ -2,25 +2,29 @@
 
 import onnx_ir as ir
 
-from opwright.graph.builder import Value
-from opwright.graph.matching import made_by
+from opwright.graph.patterns.nodes import op
+from opwright.graph.patterns.pattern import Match
+from opwright.ops.builtin.masked_fill.definition import MASKED_FILL
 from opwright.ops.builtin.masked_softmax.definition import MASKED_SOFTMAX
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 from opwright.rewrites.fuse.attention.logits import (
-    FILL_OP,
-    SOFTMAX_OP,
+    SOFTMAX,
     Logits,
     absorb,
-    fill_of,
-    is_private,
     softmax_of,
     with_boolean_bias,
 )
 
+_IS_NAN = op.IsNaN(SOFTMAX)
+_NAN_GUARD = (
+    op.Where(_IS_NAN, 0, SOFTMAX)
+    | op.Where(op.Not(_IS_NAN), SOFTMAX, 0)
+    | op(MASKED_FILL)(SOFTMAX, _IS_NAN, 0, invert=0)
+)
 
-def _write(g: Site, logits: Logits) -> Value:
-    result: Value = g.call(MASKED_SOFTMAX, logits.scores, *logits.inputs(), **logits.attributes())
-    return result
+
+def _write(g: Site, logits: Logits) -> Replacement:
+    return [g.call(MASKED_SOFTMAX, logits.scores, *logits.inputs(), **logits.attributes())]
 
 
 @rule(Stage.FUSE, "Softmax")
@@ -32,15 +36,7 @@ def fuse_masked_softmax(g: Site, node: ir.Node) -> Replacement:
     return _write(g, with_boolean_bias(g, logits))
 
 
-@rule(Stage.FUSE, "Where", FILL_OP)
-def fuse_nan_guard(g: Site, node: ir.Node) -> Replacement:
+@rule(Stage.FUSE, _NAN_GUARD)
+def fuse_nan_guard(g: Site, m: Match) -> Replacement:
     """Fold the replacement of NaN by zero into the softmax that it follows."""
-    fill = fill_of(g, node)
-    if fill is None or fill.invert or g.constant(fill.value) != 0:
-        return None
-    softmax, test = made_by(fill.x, "Softmax", SOFTMAX_OP), made_by(fill.mask, "IsNaN")
-    if softmax is None or test is None or test.inputs[0] is not fill.x:
-        return None
-    if not (is_private(fill.x, readers=2) and is_private(fill.mask)):
-        return None
-    return _write(g, softmax_of(g, softmax).but(zeroes="nan_rows"))
+    return _write(g, softmax_of(g, m.node("weights")).but(zeroes="nan_rows"))

@@ -66,7 +66,7 @@ def fuse_standard_attention(g: Site, node: ir.Node) -> Replacement:
 
 
 def _without_lowest(g: Site, mask: Value, hidden: list[Value]) -> tuple[Value, bool]:
-    """An additive mask that hides by -inf, or a boolean one and whether it is inverted."""
+    """The mask with -inf for the lowest number, or a boolean mask, and whether to invert that."""
     choice = with_boolean_bias(g, Logits(mask, bias=g.cast(mask, dtypes.FLOAT32)))
     if choice.mask and not choice.bias and (fill := g.constant(choice.fill)) is not None:
         is_hiding = fill <= np.finfo(g.dtype(mask)).min

@@ -16,7 +16,7 @@ def widen_fused_attention(g: Site, node: ir.Node) -> Replacement:
     """Run a fused float16 softmax or attention in float32 if its operands come in float32."""
     names = ("heads", "kv_heads", "kv_heads") if op_name(node) == ATTENTION_OP else ("heads",)
     tensors = operands(node, len(names))
-    # Where the op splits the heads, a Reshape and a Transpose did so in float16.
+    # If the op splits the heads, the original did so with a Reshape and a Transpose, which round.
     is_split = [
         node.attributes.get_int(name, 1) != 1 and len(g.shape(tensor) or ()) == 3
         for name, tensor in zip(names, tensors, strict=True)

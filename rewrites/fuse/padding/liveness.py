@@ -1,7 +1,7 @@
 """Nodes that work out, on each run and from the model's own masks, which rows are needed.
 
 A row is needed if any query can see it as a key, or if something reads it after the last layer.
-Deciding this at run time leaves nothing to assume about what a mask holds.
+This is decided at run time, so the result is right for any mask.
 """
 
 import functools
@@ -12,18 +12,21 @@ import onnx_ir as ir
 
 from opwright.graph.builder import Builder, Decline, Value
 from opwright.graph.inference import constant_integers, shape_of
-from opwright.graph.matching import made_by, operands
+from opwright.graph.matching import operands
+from opwright.graph.patterns.looking import (
+    look_through,
+)
 from opwright.models import dtypes
 from opwright.models.graphs import describe, op_name
 from opwright.ops.builtin.masked_attention.definition import MASKED_ATTENTION
 from opwright.ops.builtin.masked_attention.packed import never_empty
-from opwright.rewrites.fuse.attention.logits import FILL_OP
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
+from opwright.rewrites.fuse.masked_fill import FILL_OP
 from opwright.rewrites.fuse.padding.region import Region, masks_rows
 
-# No score of a finite model comes near making up for a fill this low.
+# With a fill this low, a masked key gets a weight of zero whatever the other scores are.
 CERTAINLY_VANISHING = -1e30
-# What the oldest exports use. Its effect vanishes only if the scores are of ordinary size.
+# The fill of the oldest exports. It gives a weight of zero only if the scores are of ordinary size.
 USUALLY_VANISHING = -1e4
 
 
@@ -34,9 +37,7 @@ class Masking(NamedTuple):
 
 
 def unexpanded(value: Value | None) -> Value | None:
-    while node := made_by(value, "Expand", "Identity"):
-        value = node.inputs[0]
-    return value
+    return value and look_through(value, "Expand", "Identity")
 
 
 def masking_of(g: Builder, attention: ir.Node, vanishing: float) -> Masking:
@@ -52,7 +53,10 @@ def masking_of(g: Builder, attention: ir.Node, vanishing: float) -> Masking:
 
 
 def attended(g: Builder, masking: Masking, vanishing: float) -> Value:
-    """[batch, tokens]. A query that sees nothing averages over every key, so it keeps them all."""
+    """Which keys some query sees, as [batch, tokens].
+
+    A query whose keys are all masked averages over every key, so then all are needed.
+    """
     mask, invert, bias = masking
     conditions = [] if mask is None else [mask if invert else g.Not(mask)]
     if bias is not None:
@@ -80,7 +84,7 @@ def _countable(g: Builder, flags: Value) -> Value:
 
 
 def not_finite(g: Builder, rows: Value) -> Value:
-    """Such a row spoils the original's result even from behind the mask, so it has to stay."""
+    """Which rows hold a NaN or an infinity. They affect the result even when they are masked."""
     return g.Not(g.Less(g.Abs(g.ReduceSum(rows, [2], keepdims=0)), np.inf))
 
 
@@ -97,7 +101,7 @@ def positions_read(node: ir.Node, index: int) -> list[int] | None:
 
 
 def read_at_exit(g: Builder, region: Region, node: ir.Node, index: int, length: Value) -> Value:
-    """The rows that a node outside the region can tell from zeros: [batch, tokens] or [tokens]."""
+    """The rows that affect the result of a node outside the region: [batch, tokens] or [tokens]."""
     if (positions := positions_read(node, index)) is not None:
         places = g.Add(positions, g.Mul([int(position < 0) for position in positions], length))
         is_read = g.Equal(g.Unsqueeze(places, [1]), g.Range(0, g.scalar(length), 1))
@@ -105,9 +109,7 @@ def read_at_exit(g: Builder, region: Region, node: ir.Node, index: int, length: 
     is_fill = op_name(node) == FILL_OP
     if not masks_rows(region, node, set(region.nodes)) or (is_fill and index != 0):
         raise Decline(f"{describe(node)} reads the padded rows")
-    factor = operands(node, 2)[1 - index]
-    while (source := made_by(factor, "Cast", "Expand")) and _keeps_zeros(g, source):
-        (factor,) = operands(source, 1)
+    factor = look_through(operands(node, 2)[1 - index], functools.partial(_keeps_zeros, g))
     is_read = g.cast(factor, dtypes.BOOL)
     if is_fill and not node.attributes.get_int("invert", 0):
         is_read = g.Not(is_read)
@@ -117,5 +119,7 @@ def read_at_exit(g: Builder, region: Region, node: ir.Node, index: int, length: 
 def _keeps_zeros(g: Builder, node: ir.Node) -> bool:
     """Whether the node's input, of rank 3, is zero exactly where its output is."""
     (source,) = operands(node, 1)
-    is_exact = node.op_type == "Expand" or not dtypes.is_float(g.dtype(source))
+    is_exact = node.op_type == "Expand" or (
+        node.op_type == "Cast" and not dtypes.is_float(g.dtype(source))
+    )
     return is_exact and len(g.shape(source) or ()) == 3

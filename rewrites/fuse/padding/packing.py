@@ -1,7 +1,7 @@
 """Running a region on the needed rows alone: pack once, unpack once.
 
-Each sequence keeps one span, from its first needed row to its last. So the masks apply as they
-are, and a hole inside a span is merely computed.
+Each sequence keeps one span, from its first needed row to its last, so the masks need no change.
+Padded rows inside a span are computed as before.
 """
 
 import functools
@@ -55,7 +55,7 @@ class _Packer:
         starts, counts = (
             packed.count_by_sequence(g, flags) for flags in (g.Not(has_begun), self._inside)
         )
-        # [batch, 1], or [batch, 0] at length 0. A span cannot be empty, so then there are none.
+        # [batch, 1], or [batch, 0] without tokens: a span cannot be empty, so then there are none.
         ones = g.Slice(g.Expand([1], self._sizes), [0], [1], [1])
         self._sequences = g.Mul(g.Gather(self._sizes, [0]), g.size(ones, 1))
         self._spans = self._for_each_span(g.Concat(starts, g.Add(starts, counts), axis=1))
@@ -63,7 +63,7 @@ class _Packer:
         self._offsets = g.Reshape(self._for_each_span(offsets), [-1])
         self._first_places = g.CumSum(ones, np.array(0), exclusive=1)
         self._maskings: dict[Value, Value] = {}
-        # Named, because onnxruntime fuses an Add with a norm only where it sees equal shapes.
+        # These axes need names: onnxruntime fuses an Add and a norm only if their shapes match.
         self._all_rows_axis = g.facts.fresh_name("packed_tokens")
         self._first_rows_axis = g.facts.fresh_name("first_tokens")
         rows = packed.rows_of(g, self._inside)
@@ -92,7 +92,7 @@ class _Packer:
         return g.Expand(functools.reduce(g.Or, reasons), self._sizes)
 
     def replacements(self) -> dict[Value, Value]:
-        """Write the region again, and pair what is read outside it with what takes its place."""
+        """Copy the region for packed rows, and give new values for those read outside it."""
         g, first_only = self._g, self._nodes_read_at_first_token()
         for node in self._region.nodes:
             self._copy(node, node in first_only)
@@ -112,7 +112,7 @@ class _Packer:
         return pairs
 
     def _nodes_read_at_first_token(self) -> set[ir.Node]:
-        """Those of the last layer, bar its keys and values, if only the first token is read."""
+        """The nodes whose first token alone is read, as in a classifier's last layer."""
         reads_first = {use for use in self._readers if liveness.positions_read(*use) == [0]}
         chosen: set[ir.Node] = set()
         for node in reversed(self._region.nodes):

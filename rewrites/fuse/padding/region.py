@@ -1,4 +1,4 @@
-"""Finding the nodes that treat each token's row alone or meet other rows only in attention."""
+"""Finding the part of an encoder in which only attention mixes the rows of different tokens."""
 
 from dataclasses import dataclass, field
 
@@ -8,29 +8,24 @@ from opwright.graph.builder import Decline, Value
 from opwright.graph.facts import constant_of
 from opwright.graph.inference import constant_integers, shape_of
 from opwright.models import dtypes
-from opwright.models.graphs import describe, element_type, op_name, subgraphs
+from opwright.models.graphs import attribute_values, describe, element_type, op_name, subgraphs
+from opwright.ops import catalog
 from opwright.ops.builtin.masked_attention.definition import MASKED_ATTENTION
-from opwright.ops.shapes import Dims
-from opwright.rewrites.fuse.attention.logits import FILL_OP
+from opwright.ops.record import Op
+from opwright.ops.shapes import Dims, Spec
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
-from opwright.rewrites.fuse.linear.products import LINEAR_OP
+from opwright.rewrites.fuse.masked_fill import FILL_OP
 
 _ELEMENTWISE = {
     *("Abs", "Add", "Cast", "Clip", "Div", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish"),
     *("Identity", "LeakyRelu", "Max", "Min", "Mish", "Mul", "Neg", "Pow", "Reciprocal", "Relu"),
-    *("Sigmoid", "Softplus", "Sqrt", "Sub", "Swish", "Tanh", FILL_OP),
+    *("Sigmoid", "Softplus", "Sqrt", "Sub", "Swish", "Tanh"),
     *("com.microsoft::" + name for name in ("BiasGelu", "FastGelu", "Gelu", "QuickGelu")),
     # Its normalisation is always over the last axis.
     "com.microsoft::SkipLayerNormalization",
 }
 # Ops that work along their `axis` attribute, and its default.
-_ALONG_AN_AXIS = {
-    "Concat": 0,
-    "LayerNormalization": -1,
-    "RMSNormalization": -1,
-    "Split": 0,
-    "opwright::TensorSplit": 0,
-}
+_ALONG_AN_AXIS = {"Concat": 0, "LayerNormalization": -1, "RMSNormalization": -1, "Split": 0}
 
 
 @dataclass
@@ -44,7 +39,7 @@ class Region:
     exits: list[tuple[ir.Node, int]] = field(default_factory=list)
     """The nodes outside that read rows, and through which input."""
     tainted: set[Value] = field(default_factory=set)
-    """What depends on the contents of rows that attention has made."""
+    """The values that depend on the rows inside the region."""
 
     def holds_rows(self, value: Value | None) -> bool:
         shape = shape_of(value) if value else None
@@ -75,7 +70,7 @@ def find_region(graph: ir.Graph, first: ir.Node) -> Region:
         is_member = _is_self_attention(region, node) or (
             reads_rows
             and _is_row_wise(region, node)
-            # After the last attention, a product with the mask is where padded rows end.
+            # After the last attention, the region ends where the mask zeroes the padded rows.
             and (node in feeding or not masks_rows(region, node, members))
         )
         if is_member:
@@ -99,7 +94,7 @@ def row_inputs(region: Region, node: ir.Node) -> list[int]:
 
 
 def masks_rows(region: Region, node: ir.Node, members: set[ir.Node]) -> bool:
-    """A product with, or a fill by, something of each token that comes from outside."""
+    """Whether the node multiplies or fills the rows by a per-token mask from outside the region."""
     if op_name(node) not in ("Mul", FILL_OP):
         return False
     outside = [value for value in node.inputs[:2] if value and value.producer() not in members]
@@ -165,15 +160,17 @@ def _is_row_wise(region: Region, node: ir.Node) -> bool:
     if not all(map(region.holds_rows, used)) or not (rows := row_inputs(region, node)):
         return False
     name = op_name(node)
-    others = [
-        shape_of(each) for index, each in enumerate(node.inputs) if each and index not in rows
-    ]
-    if name == LINEAR_OP:
-        return 0 in rows and 1 not in rows
+    shapes = {index: shape_of(each) for index, each in enumerate(node.inputs) if each}
     if name == "MatMul":
-        return rows == [0] and len(others[0] or ()) == 2
+        return rows == [0] and len(shapes[1] or ()) == 2
+    op = catalog.find(node.domain, node.op_type)
+    by_row = _declared_row_inputs(op, node) if op else set(shapes)
+    # An input that is read row by row but holds no rows must be the same for every token.
+    others = [shapes[index] for index in by_row - set(rows) if index in shapes]
     if not all(shape is not None and set(shape[:-1]) <= {1} for shape in others):
         return False
+    if op:
+        return set(rows) <= by_row
     if name in _ALONG_AN_AXIS:
         return node.attributes.get_int("axis", _ALONG_AN_AXIS[name]) in (-1, 2)
     if name in ("ReduceMean", "ReduceL2", "ReduceSum"):
@@ -183,3 +180,10 @@ def _is_row_wise(region: Region, node: ir.Node) -> bool:
     if name == "Dropout":
         return len(node.inputs) < 3 or constant_of(node.inputs[2]) == 0
     return name in _ELEMENTWISE
+
+
+def _declared_row_inputs(op: Op, node: ir.Node) -> set[int]:
+    if any(value and shape_of(value) is None for value in node.inputs):
+        return set()
+    specs = [Spec(shape_of(x) or (), constant_of(x)) if x else None for x in node.inputs]
+    return op.row_positions(specs, op.keywords(attribute_values(node), len(node.outputs)))

@@ -1,26 +1,28 @@
-"""Rearrangements whose results are not needed, and that would keep a batch from being packed."""
+"""Removing needless Reshapes and Transposes, which would keep a batch from being packed."""
 
 import onnx_ir as ir
 
-from opwright.graph.matching import made_by, operands
+from opwright.graph.matching import operands
+from opwright.graph.patterns.looking import (
+    is_no_op,
+    look_through,
+)
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
-from opwright.rewrites.fuse.attention.logits import unchanged_source
 
 
 @rule(Stage.FUSE_LATE, "Reshape")
 def drop_idle_reshape(g: Site, node: ir.Node) -> Replacement:
     """Drop a Reshape to the shape that its input already has."""
-    return unchanged_source(g, node.outputs[0])
+    return node.inputs[0] if is_no_op(node) else None
 
 
 @rule(Stage.FUSE_LATE, "Shape")
 def shape_without_rearranging(g: Site, node: ir.Node) -> Replacement:
-    """Take the sizes of a Transpose or a Reshape that nothing else reads from its source."""
-    (source,) = (tensor,) = operands(node, 1)
+    """If only the sizes of a Transpose or a Reshape are read, take them from its input."""
+    (tensor,) = operands(node, 1)
     if tensor.is_graph_output() or any(use.node.op_type != "Shape" for use in tensor.uses()):
         return None
-    while rearranging := made_by(source, "Reshape", "Transpose"):
-        (source,) = operands(rearranging, 1)
+    source = look_through(tensor, "Reshape", "Transpose")
     known = g.shape(source) or ()
     dims = (g.shape(tensor) or ())[
         node.attributes.get_int("start") : node.attributes.get_int("end")

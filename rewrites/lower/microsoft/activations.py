@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from opwright.graph import gelu
 from opwright.graph.builder import Value
 from opwright.graph.matching import operands
 from opwright.rewrites.engine.rule import Replacement, Site
@@ -11,21 +12,20 @@ from opwright.rewrites.lower.reading import (
     optional_inputs,
     widened,
 )
-from opwright.rewrites.lower.standard.erf import gelu
 
 
 @lowering("Gelu", "BiasGelu", "FastGelu")
 def microsoft_gelu(g: Site, node: ir.Node, given: Attributes) -> Replacement:
     """Write Gelu, BiasGelu and FastGelu in standard ONNX."""
     x = add_if_present(g, operands(node, 1)[0], *optional_inputs(node, 1, 2))
-    return gelu(g, x, "tanh" if node.op_type == "FastGelu" else "none")
+    return gelu.write(g, x, "tanh" if node.op_type == "FastGelu" else "none")
 
 
 @lowering("GemmFastGelu")
 def microsoft_gemm_fast_gelu(g: Site, node: ir.Node, given: Attributes) -> Replacement:
     """Write GemmFastGelu in standard ONNX."""
     product = g.MatMul(*operands(node, 2))
-    return gelu(g, add_if_present(g, product, *optional_inputs(node, 2, 3)), "tanh")
+    return gelu.write(g, add_if_present(g, product, *optional_inputs(node, 2, 3)), "tanh")
 
 
 @lowering("BiasSplitGelu")
@@ -34,7 +34,7 @@ def microsoft_bias_split_gelu(g: Site, node: ir.Node, given: Attributes) -> Repl
     x = g.Add(*operands(node, 2))
     width = g.size(x, 2)
     half = g.Div(width, 2)
-    return g.Mul(g.Slice(x, [0], half, [2]), gelu(g, g.Slice(x, half, width, [2]), "none"))
+    return g.Mul(g.Slice(x, [0], half, [2]), gelu.write(g, g.Slice(x, half, width, [2]), "none"))
 
 
 @lowering("QuickGelu")

@@ -7,41 +7,29 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from opwright.graph.builder import Builder, Decline, Value, ValueLike
+from opwright.graph import gelu
+from opwright.graph.builder import Decline, ValueLike
 from opwright.graph.matching import operands
 from opwright.models import dtypes
-from opwright.models.interpreter import evaluate_node
-from opwright.ops.builtin.linear.activations import ACTIVATIONS, gelu_from_primitives
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 from opwright.rewrites.lower.reading import widened
-
-
-def gelu(g: Builder, x: Value, approximate: str) -> Value:
-    """With one standard node where the model's opset has it."""
-    return g.Gelu(x, approximate=approximate) if g.opset >= 20 else _gelu(g, x, approximate)
-
-
-def _gelu(g: Builder, given: Value, approximate: str) -> Value:
-    if approximate not in ("none", "tanh"):
-        raise Decline(f"its approximation is {approximate!r}")
-    return g.cast(gelu_from_primitives(g, widened(g, given), approximate), g.dtype(given))
 
 
 def _reference(node: ir.Node, inputs: Sequence[Any]) -> list[Any]:
     """ONNX's own evaluator takes Erf in float32, whatever the type."""
     (x,) = inputs
-    if node.attributes.get_string("approximate", "none") != "none":
-        return evaluate_node(node, inputs, {"": 20})
-    exact = (
-        np.vectorize(math.erf, [float]) if node.op_type == "Erf" else ACTIVATIONS["gelu"].reference
-    )
-    return [np.asarray(exact(x.astype(float))).astype(x.dtype)]
+    if node.op_type == "Erf":
+        return [np.vectorize(math.erf, [float])(x.astype(float)).astype(x.dtype)]
+    form = node.attributes.get_string("approximate", "none")
+    return [gelu.reference(x.astype(float), form).astype(x.dtype)]
 
 
 @rule(Stage.LOWER, "Gelu", reference=_reference)
 def gelu_as_primitives(g: Site, node: ir.Node) -> Replacement:
     """Write Gelu with Erf or Tanh."""
-    return _gelu(g, operands(node, 1)[0], node.attributes.get_string("approximate", "none"))
+    if (form := node.attributes.get_string("approximate", "none")) not in gelu.FORMS:
+        raise Decline(f"its approximation is {form!r}")
+    return gelu.write_primitives(g, operands(node, 1)[0], form)
 
 
 @rule(Stage.LOWER, "Erf", reference=_reference)

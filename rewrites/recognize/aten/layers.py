@@ -10,6 +10,9 @@ from opwright.models import dtypes
 from opwright.models.dtypes import Array, DType
 from opwright.ops.shapes import require
 from opwright.rewrites.engine.rule import Replacement, Site
+from opwright.rewrites.lower.attention_core import attend, penalty
+from opwright.rewrites.lower.reading import add_if_present
+from opwright.rewrites.lower.standard.norms import standardize
 from opwright.rewrites.recognize.aten.layout import length_of, swap_axes, triangle_mask
 from opwright.rewrites.recognize.aten.promotion import (
     evaluate,
@@ -18,7 +21,7 @@ from opwright.rewrites.recognize.aten.promotion import (
     working_type,
     write,
 )
-from opwright.rewrites.recognize.aten.reductions import along_axis, reduce, softmax_of
+from opwright.rewrites.recognize.aten.reductions import softmax_of
 from opwright.rewrites.recognize.aten.table import aten
 from opwright.rewrites.recognize.sequences.lists import named_pieces
 
@@ -96,9 +99,14 @@ def _by_root_mean_square(x: Array, count: int, eps: float) -> Array:
     return np.asarray(x / np.sqrt((x * x).mean(tuple(range(-count, 0)), keepdims=True) + eps))
 
 
-def _write_root_mean_square(g: Site, x: Value, count: int, eps: float) -> Value:
-    mean = reduce(g, "ReduceMean", g.Mul(x, x), list(range(-count, 0)), True)
-    return g.Div(x, g.Sqrt(g.Add(mean, eps)))
+def _write_norm(
+    g: Site, x: Value, count: int, weight: Value | None, bias: Value | None, **options: Any
+) -> Value:
+    def make(wide: Value) -> Value:
+        plain = standardize(g, wide, list(range(-count, 0)), **options).output
+        return _write_affine(g, plain, weight, bias)
+
+    return write(g, make, g.dtype(x), x)
 
 
 def _layer_norm(x: Array, shape: Array, weight: Any, bias: Any, eps: float) -> Array:
@@ -114,12 +122,7 @@ def layer_norm(
     count, dtype = length_of(g, normalized_shape), g.dtype(x)
     if g.opset >= 17 and dtype == dtypes.FLOAT32 and weight is not None:
         return g.LayerNormalization(x, weight, bias, axis=-count, epsilon=eps)
-
-    def make(wide: Value) -> Value:
-        centred = g.Sub(wide, reduce(g, "ReduceMean", wide, list(range(-count, 0)), True))
-        return _write_affine(g, _write_root_mean_square(g, centred, count, eps), weight, bias)
-
-    return write(g, make, dtype, x)
+    return _write_norm(g, x, count, weight, bias, epsilon=eps, centres=True)
 
 
 def _rms_epsilon(eps: float | None, dtype: DType) -> float:
@@ -138,11 +141,7 @@ def rms_norm(
     g: Site, x: Value, normalized_shape: Value, weight: Value | None, eps: float | None
 ) -> Replacement:
     count, eps = length_of(g, normalized_shape), _rms_epsilon(eps, g.dtype(x))
-
-    def make(wide: Value) -> Value:
-        return _write_affine(g, _write_root_mean_square(g, wide, count, eps), weight, None)
-
-    return write(g, make, g.dtype(x), x)
+    return _write_norm(g, x, count, weight, None, epsilon=eps, centres=False)
 
 
 def _batch_norm(x: Array, *arguments: Any) -> Array:
@@ -189,7 +188,7 @@ def _attention(query: Array, key: Array, value: Array, mask: Array | None, *opti
             k, v = (np.repeat(each, q.shape[-3] // each.shape[-3], -3) for each in (k, v))
         scores = q @ k.swapaxes(-1, -2) * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
         if is_causal:
-            scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
+            scores = scores + np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), 0, -np.inf)
         if mask is not None:
             is_bool = mask.dtype == dtypes.BOOL
             scores = scores + (np.where(mask, 0, -np.inf) if is_bool else mask.astype(q.dtype))
@@ -221,19 +220,18 @@ def scaled_dot_product_attention(
 
     def make(q: Value, k: Value, v: Value) -> Value:
         k, v = (shared_heads(k), shared_heads(v)) if enable_gqa else (k, v)
-        usual = g.Reciprocal(g.Sqrt(g.cast(g.scalar(g.size(q, -1)), g.dtype(q))))
-        scores = g.Mul(g.MatMul(q, swap_axes(g, k, -1, -2)), usual if scale is None else scale)
+        dtype, bias = g.dtype(q), None
+        require(min(g.rank(q), g.rank(k)) >= 2, "the query and the key need two axes")
         if is_causal:
             is_past = triangle_mask(g, g.size(q, -2), g.size(k, -2), None, is_upper=False)
-            scores = g.Where(is_past, scores, -math.inf)
-        if attn_mask is None:
-            return g.MatMul(along_axis(g, "Softmax", scores, -1), v)
-        if g.dtype(attn_mask) == dtypes.BOOL:
-            scores = g.Where(attn_mask, scores, -math.inf)
-        else:
-            scores = g.Add(scores, g.cast(attn_mask, g.dtype(q)))
-        # A query whose keys are all masked gives zeros.
-        is_all_masked = g.Equal(reduce(g, "ReduceMax", scores, [-1], True), -math.inf)
-        return g.Where(is_all_masked, 0, g.MatMul(along_axis(g, "Softmax", scores, -1), v))
+            bias = penalty(g, g.Not(is_past), dtype)
+        if attn_mask is not None and g.dtype(attn_mask) == dtypes.BOOL:
+            bias = add_if_present(g, penalty(g, g.Not(attn_mask), dtype), bias)
+        elif attn_mask is not None:
+            bias = add_if_present(g, g.cast(attn_mask, dtype), bias)
+        has_mask = attn_mask is not None
+        return attend(
+            g, q, k, v, bias, scale=scale, may_hide_all_keys=has_mask, shares_heads=False
+        ).output
 
     return write(g, make, g.dtype(query), query, key, value)

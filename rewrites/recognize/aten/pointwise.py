@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opwright.graph import gelu
 from opwright.graph.builder import Decline, Value
 from opwright.models import dtypes
 from opwright.models.dtypes import Array
@@ -25,7 +26,6 @@ from opwright.rewrites.recognize.aten.promotion import (
 from opwright.rewrites.recognize.aten.table import aten
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
-_GELU_CUBIC = 0.044715
 
 
 def _sigmoid(x: Array) -> Any:
@@ -95,27 +95,9 @@ def leaky_relu(g: Site, x: Value, negative_slope: float) -> Replacement:
     return g.LeakyRelu(x, alpha=negative_slope)
 
 
-def _gelu(x: Array, approximate: str) -> Array:
-    def function(v: Array) -> Any:
-        if approximate == "tanh":
-            return v / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (v + _GELU_CUBIC * v**3)))
-        return v / 2 * (1 + _erf(v / math.sqrt(2)))
-
-    return evaluate(function, x.dtype, x)
-
-
-@aten("gelu", _gelu)
-def gelu(g: Site, x: Value, approximate: str) -> Replacement:
-    def make(v: Value) -> Value:
-        if approximate == "tanh":
-            inner = g.Add(v, g.Mul(g.Mul(g.Mul(v, v), v), _GELU_CUBIC))
-            gate = g.Tanh(g.Mul(inner, math.sqrt(2 / math.pi)))
-        else:
-            gate = g.Erf(g.Div(v, math.sqrt(2)))
-        return g.Mul(g.Mul(v, g.Add(gate, 1)), 0.5)
-
-    require(approximate in ("none", "tanh"), "the approximation is unknown")
-    return write(g, make, g.dtype(x), x)
+@aten("gelu", lambda x, form: evaluate(lambda v: gelu.reference(v, form), x.dtype, x))
+def gelu_by_form(g: Site, x: Value, approximate: str) -> Replacement:
+    return write(g, lambda v: gelu.write(g, v, approximate), g.dtype(x), x)
 
 
 @aten("relu6", lambda x: evaluate(np.clip, x.dtype, x, 0, 6))

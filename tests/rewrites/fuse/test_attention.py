@@ -95,8 +95,12 @@ def test_a_fill_is_not_merged_with_an_additive_mask_of_the_same_value():
 @pytest.mark.parametrize(
     ("body", "outputs", "reason"),
     [
-        (f"{SCORES}  l = Where(m, big, s)  {END}", "p", "the weights are an output"),
-        (f"{SCORES}  l = Where(m, big, s)  {END}  r = Neg(s)", "r", "the scores are read by"),
+        (f"{SCORES}  l = Where(m, big, s)  {END}", "p", "gives the weights as an output"),
+        (
+            f"{SCORES}  l = Where(m, big, s)  {END}  r = Neg(s)",
+            "r",
+            "read the scores",
+        ),
         (
             f"{SCORES}  a = Tanh(s)  l = Where(m, big, a)  {END}",
             "kt",

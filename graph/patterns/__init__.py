@@ -1,0 +1,1 @@
+"""Patterns: descriptions of a few nodes, matched backwards from the last one."""
