@@ -107,6 +107,7 @@ def rewrite(
         illegal=illegal,
         warnings=[
             *_remaining(log.wrong, log),
+            *(f"{_first_of(nodes)}: {cost}" for cost, nodes in log.costs.items()),
             *(f"the result has changed at {fault}" for fault in outcome.changed_results),
         ],
     )
@@ -146,6 +147,9 @@ def _remaining(nodes: Collection[ir.Node], log: Log) -> list[str]:
         if node.graph is not None:
             groups[op_name(node), log.explanation(node)].append(node)
     return [
-        f"{describe(group[0])}{f' and {len(group) - 1} more' * (len(group) > 1)}: {cause}"
-        for (_, cause), group in groups.items()
+        f"{_first_of([*map(describe, group)])}: {cause}" for (_, cause), group in groups.items()
     ]
+
+
+def _first_of(nodes: Sequence[str]) -> str:
+    return nodes[0] + f" and {len(nodes) - 1} more" * (len(nodes) > 1)

@@ -14,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 import onnx_shape_inference as inference
 
+from opwright.graph import contrib_inference
 from opwright.graph.inference import CORRECTIONS, InferenceContext
 from opwright.graph.inference import shape_of as shape_of
 from opwright.graph.symbols import Symbols
@@ -137,6 +138,8 @@ class Facts:
             self._infer_op(node, op)
         elif node.domain == "" and node.op_type in ("If", "Loop", "Scan"):
             self._infer_control_flow(node)
+        elif contrib_inference.is_contrib(node):
+            self._infer_contrib(node)
         else:
             self._infer_standard(node)
         for value, earlier in zip(node.outputs, before, strict=True):
@@ -253,6 +256,20 @@ class Facts:
         except Exception:  # a node that defeats inference is left for the runtime to judge
             for value in node.outputs:
                 value.shape = value.const_value = None
+
+    def _infer_contrib(self, node: ir.Node) -> None:
+        try:
+            shapes = contrib_inference.output_shapes(node, self._context)
+        except Exception:  # as for a standard node, the runtime judges one that defeats inference
+            shapes = []
+        if shapes is None:
+            self._infer_standard(node)
+        for value, shape in zip(node.outputs, shapes or (), strict=False):
+            self._set_shape(value, shape)
+        dtypes = contrib_inference.output_dtypes(node, self._context)
+        for value, dtype in zip(node.outputs, dtypes, strict=False):
+            if dtype is not None:
+                value.type = ir.TensorType(dtype)
 
     def _correct(self, node: ir.Node) -> None:
         # PyTorch declares an empty list as float32 when it cannot tell what will be put in it.

@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
+from onnxruntime.capi import _pybind_state
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
@@ -31,6 +33,12 @@ def find(op_type: str, opset: int, domain: str = "") -> OpSchema | None:
         return onnx.defs.get_schema(op_type, opset, domain)
     except onnx.defs.SchemaError:
         return None
+
+
+@functools.cache
+def own_schemas() -> dict[tuple[str, str], Any]:
+    """Those that onnxruntime knows, by domain and op."""
+    return {(each.domain, each.name): each for each in _pybind_state.get_all_operator_schema()}
 
 
 def first_opset(op_type: str, attributes: Collection[str], start: int) -> int | None:

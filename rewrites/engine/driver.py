@@ -156,7 +156,10 @@ class Driver:
                 raise Decline(f"the rules {', '.join(sorted(set(chain[-8:])))} undo one another")
             if (result := rule.apply(g, node)) is not None:
                 results = [result] if isinstance(result, ir.Value) else result
-                return editing.replace(g, node, results, rule.name)
+                written = editing.replace(g, node, results, rule.name)
+                for text in g.warnings:
+                    self.log.costs.setdefault(text, []).append(describe(node))
+                return written
             removal.discard(g.nodes)
         return None
 

@@ -16,6 +16,8 @@ class Log:
     """What the target has against each node that no rule could mend."""
     wrong: dict[ir.Node, str] = field(default_factory=dict)
     """The nodes that run there, but not as ONNX defines them, and that no rule could mend."""
+    costs: dict[str, list[str]] = field(default_factory=dict)
+    """What rules warned of, with a description of each node that they replaced."""
 
     def explanation(self, node: ir.Node) -> str:
         """The objection to a node that remains, and why the rules left it."""

@@ -52,11 +52,16 @@ class Site(Builder):
         super().__init__(facts, name)
         self.target = target
         self.initializers: list[Value] = []
+        self.warnings: list[str] = []
 
     def initializer(self, tensor: ir.TensorProtocol) -> Value:
         """A weight that joins the main graph, under the tensor's name, if the rule succeeds."""
         self.initializers.append(ir.val(tensor.name, const_value=tensor))
         return self.initializers[-1]
+
+    def warn(self, text: str) -> None:
+        """Tell the user what this replacement costs. It is reported only if the rule applies."""
+        self.warnings.append(text)
 
 
 # A value for each output of the node, with None for one that nothing reads; or None if the rule

@@ -58,6 +58,8 @@ class Kernel:
     constant_inputs: frozenset[str] = frozenset()
     ranks: range | None = None
     """Of the first input."""
+    is_symmetric: bool = False
+    """Whether every zero point must be absent, or a constant of zeros."""
 
     def takes(self, schema: OpSchema, variable: str, name: str) -> bool:
         if variable in self.types:
@@ -78,10 +80,16 @@ class Kernel:
         for formal, given in zip(schema.inputs if schema else (), node.inputs, strict=False):
             if formal.name in self.constant_inputs and not is_constant(given, facts):
                 return f"unless {formal.name!r} is a constant"
+            if self.is_symmetric and formal.name.endswith("zero_point") and not _is_zero(given):
+                return "unless its zero point is 0"
         shape = shape_of(node.inputs[0]) if node.inputs and node.inputs[0] is not None else None
         if self.ranks is not None and shape is not None and len(shape) not in self.ranks:
             return f"at rank {len(shape)}"
         return None
+
+
+def _is_zero(value: ir.Value | None) -> bool:
+    return value is None or (value.const_value is not None and not value.const_value.numpy().any())
 
 
 def attribute_or_default(schema: OpSchema | None, node: ir.Node, name: str) -> Any:

@@ -104,11 +104,6 @@ def newest_ir_version() -> int:
     return _newest(onnx.IR_VERSION, lambda version: _loads(version, 13))
 
 
-@functools.cache
-def own_schemas() -> dict[tuple[str, str], Any]:
-    return {(each.domain, each.name): each for each in _pybind_state.get_all_operator_schema()}
-
-
 @dataclass(frozen=True)
 class OnnxRuntimeCpu:
     name: str
@@ -165,7 +160,7 @@ class OnnxRuntimeCpu:
             return "neither ONNX nor onnxruntime knows this op"
         if self.standard_only:
             return "only onnxruntime knows this op; --target cpu keeps it"
-        formals = getattr(own_schemas().get((node.domain, node.op_type)), "inputs", ())
+        formals = getattr(schemas.own_schemas().get((node.domain, node.op_type)), "inputs", ())
         signature = [
             (formal.typeStr, _as_computed(type_name(schemas.type_text(value.type))))
             for formal, value in zip(formals, node.inputs, strict=False)

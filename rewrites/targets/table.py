@@ -34,7 +34,9 @@ class Table:
     def _objection_to_loading(self, node: ir.Node, facts: Facts) -> str | None:
         if op_name(node) == "Constant" or (missing := self._missing(node, facts)) is None:
             return None
-        is_folded = self.folds_constants and all(
+        # A runtime keeps quantized weights as they are, to choose its integer kernels by them.
+        may_fold = self.folds_constants and node.op_type != "DequantizeLinear"
+        is_folded = may_fold and all(
             is_tensor(each) and is_constant(each, facts) for each in node.outputs
         )
         if is_folded and not STANDARD_CPU.objection_to_loading(node, facts):

@@ -13,7 +13,6 @@ import onnx_ir as ir
 from opwright.graph import schemas
 from opwright.models.errors import InputError
 from opwright.rewrites.targets.kernels import EVERY_OPSET, Kernel, type_name
-from opwright.rewrites.targets.onnxruntime_cpu import own_schemas
 from opwright.rewrites.targets.table import Table
 
 FORMAT = 1
@@ -29,7 +28,15 @@ _TABLE_KEYS = (
     "expands_functions",
     "ops",
 )
-_KERNEL_KEYS = ("types", "opsets", "attributes", "refused_attributes", "constant_inputs", "ranks")
+_KERNEL_KEYS = (
+    "types",
+    "opsets",
+    "attributes",
+    "refused_attributes",
+    "constant_inputs",
+    "ranks",
+    "symmetric",
+)
 _ELEMENT_TYPES = [type_name(f"tensor({each.name.lower()})") for each in ir.DataType if each]
 _KINDS = {
     str: "text",
@@ -84,7 +91,7 @@ def _highest_rank(entry: Any) -> int | None:
 def _kernels(op: str, entry: Any, types: frozenset[str] | None) -> list[Kernel]:
     domain, _, op_type = op.rpartition("::")
     is_standard = schemas.find(op_type, schemas.NEWEST_OPSET) is not None
-    if not domain and not is_standard and ("", op) not in own_schemas():
+    if not domain and not is_standard and ("", op) not in schemas.own_schemas():
         standard = [each.name for each in onnx.defs.get_all_schemas() if not each.domain]
         _require_known([op], standard, "ONNX op")
     if isinstance(entry, bool):
@@ -126,6 +133,7 @@ def _kernel(op: str, entry: dict[str, Any], default_types: frozenset[str] | None
         refused,
         frozenset(constants),
         _range(entry["ranks"], f"{op}.ranks") if "ranks" in entry else None,
+        is_symmetric=_typed(entry.get("symmetric", False), bool, f"{op}.symmetric"),
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx
 
+from opwright.graph.schemas import own_schemas
 from opwright.models.errors import InputError
 from opwright.rewrites.targets import onnxruntime_cpu
 from opwright.rewrites.targets.kernels import Kernel
@@ -23,9 +24,14 @@ _FLOATS = ["bfloat16", "float16", "float32"]
 # The limits that the tables give in prose, other than that an input must be constant.
 _TENSORRT_LIMITS: dict[str, dict[str, Any]] = {
     "AveragePool": {"ranks": [4, 5]},
+    "DequantizeLinear": {"symmetric": True},
     "GridSample": {"ranks": [4, 4]},
     "LSTM": {"attributes": {"input_forget": [0], "layout": [0]}},
     "MaxPool": {"ranks": [4, 5]},
+    "QuantizeLinear": {
+        "types": {"T2": ["float8e4m3fn", "int4", "int8"], "T1": _FLOATS},
+        "symmetric": True,
+    },
     "Resize": {"attributes": {"mode": ["linear", "nearest"], "antialias": [0]}},
     "ScatterND": {"attributes": {"reduction": ["none"]}},
     "TopK": {"attributes": {"sorted": [1]}},
@@ -55,7 +61,7 @@ def cuda_ops() -> dict[str, Any]:
         raise InputError("this needs onnxruntime-gpu and its CUDA libraries")
     entries = {}
     for domain, op_type in sorted(registered):
-        is_known = domain == "" and (domain, op_type) in onnxruntime_cpu.own_schemas()
+        is_known = domain == "" and (domain, op_type) in own_schemas()
         if domain == "com.microsoft" or is_known:
             kernels = onnxruntime_cpu.registered_kernels(_CUDA, domain, op_type)
             entries[f"{domain}::{op_type}".removeprefix("::")] = _merged(domain, op_type, kernels)
@@ -66,7 +72,7 @@ def _merged(domain: str, op_type: str, kernels: list[Kernel]) -> Any:
     """The registry has a record for each version and type. Join those that differ in one type."""
     versions = schemas_of(op_type, domain)
     if not versions:
-        first = onnxruntime_cpu.own_schemas()[domain, op_type].inputs[:1]
+        first = own_schemas()[domain, op_type].inputs[:1]
         types = [kernel.types.get(each.typeStr) for kernel in kernels for each in first]
         return sorted(set[str]().union(*filter(None, types))) if types and all(types) else True
     variables = {each.type_param_str for one in versions for each in one.type_constraints}

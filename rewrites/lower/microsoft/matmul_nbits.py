@@ -11,6 +11,7 @@ from opwright.models import dtypes
 from opwright.models.dtypes import Array
 from opwright.rewrites.engine.rule import Replacement, Site
 from opwright.rewrites.lower.microsoft.coverage import Attributes, lowering
+from opwright.rewrites.lower.quantization import lazy_constant, storage_for, unpacker
 from opwright.rewrites.lower.reading import add_if_present, optional_inputs
 
 _INT8_ACTIVATIONS = 4
@@ -33,19 +34,13 @@ def microsoft_matmul_nbits(g: Site, node: ir.Node, given: Attributes) -> Replace
     is_depth_first = given["accuracy_level"] == _INT8_ACTIVATIONS and not has_float_zeros
 
     def integers(columns: int, make: Callable[[], Array]) -> Value:
-        """A constant of [N, columns], which is computed only while it is being saved."""
-        dtype = ir.DataType.UINT8 if bits == 8 else ir.DataType.UINT4
-        shape = (columns, width) if is_depth_first else (width, columns)
-
-        def load() -> ir.TensorProtocol:
-            array = make().T if is_depth_first else make()
-            return ir.Tensor(np.ascontiguousarray(array), dtype)
-
-        tensor = ir.LazyTensor(load, dtype, ir.Shape(shape))
-        return g.emit("", "Constant", [], [ir.AttrTensor("value", tensor)], 1)[0]
+        """A constant of [N, columns], transposed if the weights are."""
+        if is_depth_first:
+            return lazy_constant(g, storage_for(bits), (columns, width), lambda: make().T)
+        return lazy_constant(g, storage_for(bits), (width, columns), make)
 
     g.require_opset(21)
-    codes = integers(blocks * block, _unpacker(packed, bits, width, blocks * block))
+    codes = integers(blocks * block, unpacker(packed, bits, width, blocks * block))
     scales = g.Reshape(scales, [width, blocks])
     if has_float_zeros:
         by_block = g.Reshape(g.DequantizeLinear(codes, np.float32(1)), [width, blocks, block])
@@ -56,7 +51,7 @@ def microsoft_matmul_nbits(g: Site, node: ir.Node, given: Attributes) -> Replace
         weights = g.cast(exact, g.dtype(x))
     else:
         middle = np.broadcast_to(np.uint8(1 << (bits - 1)), (width, blocks))
-        points = _unpacker(zeros, bits, width, blocks) if zeros else lambda: middle
+        points = unpacker(zeros, bits, width, blocks) if zeros else lambda: middle
         weights = g.DequantizeLinear(
             codes,
             g.Transpose(scales) if is_depth_first else scales,
@@ -64,22 +59,22 @@ def microsoft_matmul_nbits(g: Site, node: ir.Node, given: Attributes) -> Replace
             axis=0 if is_depth_first else 1,
             block_size=block,
         )
+    if not is_depth_first:
+        warn_of_expanded_weights(g)
+    if given["accuracy_level"] == _INT8_ACTIVATIONS:
+        g.warn(
+            "it asks for 8-bit activations, which standard ONNX cannot say. onnxruntime restores "
+            "them from opset 21 on, if it optimises the model; other runtimes compute in floats"
+        )
     if blocks * block > depth:
         x = g.Pad(x, [*[0] * (2 * g.rank(x) - 1), blocks * block - depth])
     product = g.MatMul(x, weights if is_depth_first else g.Transpose(weights, perm=[1, 0]))
     return add_if_present(g, product, bias)
 
 
-def _unpacker(packed: Value, bits: int, rows: int, columns: int) -> Callable[[], Array]:
-    """Each row starts on a byte, and the low bits of a byte come first."""
-    tensor = packed.const_value
-    if tensor is None:
-        raise Decline(f"{packed.name!r} is not a constant")
-    if tensor.dtype != ir.DataType.UINT8 or tensor.size != rows * -(-columns * bits // 8):
-        raise Decline(f"{packed.name!r} does not hold {rows} rows of {columns} {bits}-bit numbers")
-
-    def unpack() -> Array:
-        shifted = tensor.numpy().reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
-        return np.asarray(shifted.reshape(rows, -1)[:, :columns] & np.uint8(2**bits - 1))
-
-    return unpack
+def warn_of_expanded_weights(g: Site) -> None:
+    if g.target.runs_our_kernels:
+        g.warn(
+            "onnxruntime expands the standard form's weights to floats, which is slower or takes "
+            "more memory; --target cpu keeps the node"
+        )

@@ -23,7 +23,10 @@ RULES = {
 def test_names_positions_and_defaults_are_those_of_the_schema(op):
     covered, schema = COVERAGE[op], SCHEMAS[op]
     for names, formals in ((covered.inputs, schema.inputs), (covered.outputs, schema.outputs)):
-        assert names.split() == [each.name for each in formals][: len(names.split())]
+        assert (
+            names.removesuffix("...").split()
+            == [each.name for each in formals][: len(names.split())]
+        )
     first_choices = {name: values[0] for name, values in covered.choices.items()}
     for name, default in (covered.defaults | first_choices).items():
         formal = schema.attributes[name]
@@ -48,7 +51,8 @@ def test_the_rest_of_the_schema_and_any_later_addition_is_declined(op):
         with pytest.raises(Decline, match=reason):
             RULES[op].apply(None, node)
 
-    for position in range(len(covered.inputs.split()), len(schema.inputs) + 1):
+    first_uncovered = len(covered.inputs.split()) + covered.inputs.endswith("...")
+    for position in range(first_uncovered, len(schema.inputs) + 1):
         assert_declined(f"input {position} ", inputs=[*[None] * position, ir.Value(name="x")])
     for position in range(len(covered.outputs.split()), len(schema.outputs) + 1):
         assert_declined(f"output {position} ", outputs=[*[""] * position, "y"])
