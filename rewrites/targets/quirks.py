@@ -83,6 +83,19 @@ def _pads_a_dilated_window(node: ir.Node) -> bool:
     return is_dilated and str(_attribute(node, "auto_pad")).startswith("SAME")
 
 
+def _pads_quantized_values(node: ir.Node) -> bool:
+    is_padded = any(_attribute(node, "pads") or ()) and _attribute(node, "count_include_pad")
+    source = made_by(_input(node, 0), "DequantizeLinear")
+    if not is_padded or source is None or _input(source, 2) is None:
+        return False
+    return (zero := constant_of(_input(source, 2))) is None or bool(zero.any())
+
+
+def _has_several_scales(node: ir.Node) -> bool:
+    scales = (_input(node, position) for position in (1, 4, 6))
+    return any(_rank(each) and shape_of(each) != (1,) for each in scales if each)
+
+
 def _has_window(node: ir.Node) -> bool:
     sizes = (_attribute(node, f"{side}_window_size") for side in ("left", "right"))
     return any(size is not None and size >= 0 for size in sizes)
@@ -204,6 +217,24 @@ QUIRKS = (
         ("Attention",),
         _gives_causal_scores,
         wrong_result("OpenVINO gives wrong masked scores when attention is causal"),
+    ),
+    Quirk(
+        "openvino",
+        ("QLinearConv",),
+        lambda node: bool(_rank(_input(node, 4))),
+        Objection("OpenVINO applies a vector of weight scales to the wrong axis"),
+    ),
+    Quirk(
+        "openvino",
+        ("QLinearMatMul",),
+        _has_several_scales,
+        Objection("OpenVINO takes only one scale for each matrix"),
+    ),
+    Quirk(
+        "openvino",
+        ("AveragePool",),
+        _pads_quantized_values,
+        wrong_result("OpenVINO pads quantized values with 0 instead of their zero point"),
     ),
     Quirk(
         "openvino",

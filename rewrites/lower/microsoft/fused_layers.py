@@ -88,5 +88,5 @@ def microsoft_nhwc_conv(g: Site, node: ir.Node, given: Attributes) -> Replacemen
 def microsoft_nhwc_max_pool(g: Site, node: ir.Node, given: Attributes) -> Replacement:
     """Write NhwcMaxPool as MaxPool between transposes."""
     g.require_opset(12)  # for 8-bit integers
-    x = to_channels_first(g, *operands(node, 1))
+    x = to_channels_first(g, operands(node, 1)[0])
     return to_channels_last(g, g.MaxPool(x, **window_of(node)))

@@ -21,8 +21,8 @@ from opwright.rewrites.lower.reading import add_if_present, optional_inputs, out
 
 def _group_norm_in_numpy(node: ir.Node, inputs: Sequence[Any]) -> list[Any]:
     get = attribute_values(node).get
-    wide = [None if each is None else each.astype(np.float64) for each in inputs]
-    x, gamma, beta, skip, bias = [*wide, None, None][:5]
+    wide: list[Any] = [None if each is None else each.astype(np.float64) for each in inputs]
+    x, gamma, beta, skip, bias = wide + [None] * (5 - len(wide))
     channel_axis = -1 if get("channels_last", 1) else 1
     total = np.moveaxis(x, channel_axis, -1)
     if skip is not None:

@@ -95,7 +95,7 @@ def microsoft_qlinear_where(g: Site, node: ir.Node, given: Attributes) -> Replac
 def microsoft_qlinear_pool(g: Site, node: ir.Node, given: Attributes) -> Replacement:
     """Write QLinearAveragePool and QLinearGlobalAveragePool in QDQ form."""
     is_last = given["channels_last"]
-    x = dequantized(g, to_channels_first(g, *operands(node, 1), is_last), grid_at(node, 1))
+    x = dequantized(g, to_channels_first(g, operands(node, 1)[0], is_last), grid_at(node, 1))
     if node.op_type == "QLinearGlobalAveragePool":
         y = g.GlobalAveragePool(x)
     else:
@@ -119,7 +119,7 @@ def _with_overhang_as_padding(given: Attributes) -> Attributes:
 @lowering("QLinearConv")
 def microsoft_qlinear_conv(g: Site, node: ir.Node, given: Attributes) -> Replacement:
     """Write onnxruntime's QLinearConv, whose channels may come last, as ONNX's."""
-    x = to_channels_first(g, *operands(node, 1), given["channels_last"])
+    x = to_channels_first(g, operands(node, 1)[0], given["channels_last"])
     y = g.QLinearConv(x, *node.inputs[1:], **window_of(node))
     return to_channels_last(g, y, given["channels_last"])
 

@@ -128,6 +128,18 @@ def dynamic_quantize_as_arithmetic(g: Site, node: ir.Node) -> Replacement:
     return [g.cast(steps, _UINT8), scale, g.cast(zero, _UINT8)]
 
 
+@rule(Stage.LOWER, "AveragePool", order=Order.FIRST)
+def count_padding_after_pooling(g: Site, node: ir.Node) -> Replacement:
+    """Average dequantized values without their padding, and scale by each window's real share."""
+    (x,) = operands(node, 1)
+    if not node.attributes.get_int("count_include_pad") or not made_by(x, "DequantizeLinear"):
+        return None
+    means = _copy(g, node, x, count_include_pad=None)
+    sizes = (g.size(x, axis) for axis in range(2, g.rank(x)))
+    ones = g.Expand(g.const(1, g.dtype(x)), g.Concat([1, 1], *sizes, axis=0))
+    return g.Mul(means, _copy(g, node, ones)) if _is_accepted(g, means) else None
+
+
 def _rounded(g: Site, quantize: ir.Node) -> Value:
     """The result of a QuantizeLinear, as whole numbers in float32."""
     (x,), (scale, zero) = operands(quantize, 1), grid_at(quantize, 1)
@@ -222,7 +234,7 @@ def _shifted(g: Site, tensor: ir.TensorProtocol, shift: int, dtype: DType) -> Va
     return lazy_constant(
         g,
         ir.DataType.from_numpy(dtype),
-        tensor.shape.numpy(),
+        tuple(tensor.shape.numpy()),
         lambda: (tensor.numpy().astype(np.int16) + shift).astype(dtype),
     )
 

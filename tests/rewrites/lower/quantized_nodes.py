@@ -37,7 +37,7 @@ def assert_within_a_step(actual, expected, tolerance=2e-5):
             steps = np.abs(got.astype(int) - wanted)
             assert steps.max() <= 1
             assert steps.sum() <= 1 + steps.size // 100
-            assert len(np.unique(wanted)) > 2
+            assert wanted.size == 1 or len(np.unique(wanted)) > 2
         else:
             assert_same([got], [wanted], tolerance)
 
