@@ -29,14 +29,14 @@ def grid(dtype, scale, *shape, has_zero=True):
     return [Stored(scales), Stored(zeros) if has_zero else None]
 
 
-def assert_within_a_step(actual, expected, tolerance=2e-5):
+def assert_within_a_step(actual, expected, tolerance=2e-5, share=0.01):
     """Two right ways to compute a quantized result may round a few values differently."""
     assert [(each.dtype, each.shape) for each in actual] == [(e.dtype, e.shape) for e in expected]
     for got, wanted in zip(actual, expected, strict=True):
         if wanted.dtype.kind in "iu" and wanted.itemsize <= 2:
             steps = np.abs(got.astype(int) - wanted)
             assert steps.max() <= 1
-            assert steps.sum() <= 1 + steps.size // 100
+            assert steps.sum() <= 1 + steps.size * share
             assert wanted.size == 1 or len(np.unique(wanted)) > 2
         else:
             assert_same([got], [wanted], tolerance)

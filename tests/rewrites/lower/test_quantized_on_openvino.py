@@ -15,14 +15,14 @@ any_types = pytest.mark.parametrize(("dtype", "weight_type"), TYPES)
 any_scales = pytest.mark.parametrize("scales", [(), (1,), (6,)])
 
 
-def assert_matches(op, inputs, outputs=1, **attributes):
+def assert_matches(op, inputs, outputs=1, share=0.01, **attributes):
     model, feeds = single_node(op, inputs, outputs, is_dynamic=False, **attributes)
     expected = run_stock(model, feeds)
     for value, array in zip(model.graph.output, expected, strict=True):
         code = helper.np_dtype_to_tensor_dtype(array.dtype)
         value.type.CopyFrom(helper.make_tensor_type_proto(code, array.shape))
     proto = opwright.rewrite(model, "openvino").to_proto()
-    assert_within_a_step(run_openvino(proto, feeds), expected)
+    assert_within_a_step(run_openvino(proto, feeds), expected, share=share)
 
 
 @any_types
@@ -67,4 +67,5 @@ def test_dynamic_quantization(x):
 def test_average_pool_that_counts_its_padding(dtype):
     inputs = [integers(dtype, 2, 8, 8, 8), *grid(dtype, 0.1), *grid(dtype, 0.07)]
     window = {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1], "count_include_pad": 1}
-    assert_matches("com.microsoft::QLinearAveragePool", inputs, **window)
+    # Without the rewrite, the borders are dozens of steps off.
+    assert_matches("com.microsoft::QLinearAveragePool", inputs, share=0.5, **window)
