@@ -70,6 +70,8 @@ class _Check:
             self._check_dtypes(expected)
         with self._blaming("the shape rule"):
             self._check_shapes(expected)
+        with self._blaming("row_inputs"):
+            self._check_rows(expected)
         if has_kernel:
             with self._blaming("the kernel"):
                 self._compare(self._kernel(), expected)
@@ -105,8 +107,26 @@ class _Check:
         if actual != declared:
             raise ValueError(f"it gives {actual}, but the op declares {declared}")
 
+    def _specs(self) -> list[Spec | None]:
+        return [None if data is None else Spec(data.shape, data) for data in self._sample.inputs]
+
+    def _check_rows(self, results: Sequence[Array]) -> None:
+        """The last row, computed alone, must be what it was among the others."""
+
+        def last_row(data: Array) -> Array:
+            return data[(slice(-1, None),) * (data.ndim - 1)] if data.ndim else data
+
+        if positions := self._op.row_positions(self._specs(), self._keywords):
+            inputs = [
+                last_row(data) if data is not None and index in positions else data
+                for index, data in enumerate(self._sample.inputs)
+            ]
+            with np.errstate(all="ignore"):
+                alone = self._op.evaluate(inputs, self._keywords)
+            self._compare(alone, list(map(last_row, results)))
+
     def _check_shapes(self, results: Sequence[Array]) -> None:
-        specs = [None if data is None else Spec(data.shape, data) for data in self._sample.inputs]
+        specs = self._specs()
         for shape, result in zip(
             self._op.output_shapes(specs, self._keywords), results, strict=True
         ):

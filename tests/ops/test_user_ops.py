@@ -330,3 +330,20 @@ def test_ops_of_onnxruntime_extensions_pass_through_and_run_beside_ours():
     for _ in range(2):
         session = opwright.InferenceSession(result.to_proto().SerializeToString(), options)
         assert_same(session.run(None, feeds), expected)
+
+
+def test_row_inputs_must_be_inputs_and_true():
+    def define(row_inputs):
+        return opwright.define_op(
+            "CentreColumns",
+            domain="test.rows",
+            inputs={"x": np.float32},
+            outputs={"y": np.float32},
+            reference=lambda x: x - x.mean(0),
+            row_inputs=row_inputs,
+        )
+
+    with pytest.raises(opwright.DefinitionError, match=r"names from \(x\)"):
+        define(["y"])
+    with pytest.raises(opwright.MismatchError, match="row_inputs"):
+        opwright.check_op(define(["x"]), [opwright.Sample(np.eye(3, dtype=np.float32))])

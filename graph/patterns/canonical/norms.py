@@ -46,8 +46,9 @@ def _is_without_bias(g: Builder, match: Match) -> bool:
 
 
 _X = through("x", is_widening)
-_RMS_NORM = _scaled_by_root_mean_square(_X)
 _CENTRED = _scaled_by_root_mean_square(op.Sub(_X, _mean(_X)))
+# A layer norm ends in an RMS norm. Replacing only that would keep a runtime from fusing the whole.
+_RMS_NORM = _scaled_by_root_mean_square(_X).where(lambda g, m: not _CENTRED.match(g, m.value))
 _WITH_BIAS = op.Add(_CENTRED, "bias").where(_has_bias_of_features)
 _LAYER_NORM = _WITH_BIAS | _CENTRED.where(_is_without_bias)
 

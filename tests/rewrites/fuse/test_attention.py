@@ -223,3 +223,16 @@ def test_the_standard_op(inputs, attributes):
     feeds = attention_feeds(40)
     for run in (run_with_kernels, run_stock):
         assert_same(run(result, feeds), ReferenceEvaluator(model).run(None, feeds), 1e-5)
+
+
+@pytest.mark.parametrize("mask", ["m", "bias"])
+def test_atens_op(mask):
+    model = attention_model(f"y = org.pytorch.aten.scaled_dot_product_attention(q, k, v, {mask})")
+    model.opset_import.add(domain="org.pytorch.aten", version=1)
+    result = opwright.rewrite(model, fuse=True, verify=False)
+    assert op_types(result).count("MaskedAttention") == 1
+    feeds = attention_feeds(40)
+    tensors = [torch.from_numpy(feeds[name]) for name in ("q", "k", "v", mask)]
+    expected = torch.nn.functional.scaled_dot_product_attention(*tensors).numpy()
+    for run in (run_with_kernels, run_stock):
+        assert_same(run(result, feeds), [expected], 1e-5)

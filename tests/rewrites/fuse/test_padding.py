@@ -178,3 +178,31 @@ def test_an_empty_batch(tmp_path):
     feeds = {"x": np.zeros((0, 5, WIDTH), np.float32), "mask": np.zeros((0, 5), bool)}
     for run in (run_with_kernels, run_stock):
         assert_same(run(result, feeds), [np.zeros((0, WIDTH), np.float32)])
+
+
+@pytest.mark.parametrize("row_inputs", [["x"], []])
+def test_a_users_op_is_packed_if_it_declares_its_row_inputs(row_inputs, tmp_path):
+    def reference(x, scale, bias):
+        centred = x - x.mean(-1, keepdims=True)
+        return centred / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * scale + bias
+
+    norm = opwright.define_op(
+        "RowNorm" if row_inputs else "OpaqueNorm",
+        domain="test.padding",
+        inputs=dict.fromkeys(("x", "scale", "bias"), np.float32),
+        outputs={"y": np.float32},
+        reference=reference,
+        shapes=lambda x, scale, bias: [x.shape],
+        row_inputs=row_inputs,
+    )
+
+    @opwright.rule(opwright.Stage.FUSE, opwright.patterns.layer_norm("x", "scale", "bias"))
+    def fuse_norm(g, match):
+        return g.call(norm, match["x"], match["scale"], match["bias"])
+
+    module, path = exported("first token", tmp_path)
+    result = opwright.rewrite(path, fuse=True, verify=False)
+    assert op_types(result).count(norm.name) == 2
+    assert is_packed(result) == bool(row_inputs)
+    feeds, expected = feeds_and_result(module, MASKS["right"])
+    assert_same(run_with_kernels(result, feeds), [expected], 1e-5)
