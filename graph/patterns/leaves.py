@@ -93,7 +93,7 @@ def as_pattern(operand: Operand) -> Pattern:
 
 
 def through(operand: Operand, *kinds: Transparent) -> Pattern:
-    """`operand`, followed by any number of nodes of these kinds."""
+    """`operand`, followed by up to 16 nodes of these kinds."""
     return Through(as_pattern(operand), *kinds)
 
 

@@ -6,6 +6,7 @@ pattern reaches, so its cost does not depend on the size of the graph.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -18,6 +19,8 @@ from opwright.graph.patterns.privacy import why_shared
 
 # Two ops in a row match all over a model, so a miss after only two is not worth reporting.
 _SHORTEST_NEAR_MISS = 3
+# Without a limit, a long chain of Identity nodes would take quadratic time.
+_MOST_SKIPPED = 16
 
 
 @dataclass(frozen=True)
@@ -217,7 +220,7 @@ class _Shared(_Refined):
 
 
 class Through(Pattern):
-    """`inner`, followed by any number of no-ops and nodes of these kinds."""
+    """`inner`, followed by some no-ops and nodes of these kinds."""
 
     def __init__(self, inner: Pattern, *kinds: Transparent) -> None:
         self._inner, self._kinds, self.size = inner, (is_no_op, *kinds), inner.size
@@ -226,7 +229,8 @@ class Through(Pattern):
         self, search: Search, value: Value | None, reader: ir.Node | None, partial: Partial
     ) -> Iterator[Partial]:
         places = [(value, partial)]
-        for node, source in steps_back(value, *self._kinds) if value else ():
+        steps = steps_back(value, *self._kinds) if value else ()
+        for node, source in itertools.islice(steps, _MOST_SKIPPED):
             # Before a bare capture, nothing is computed twice if the node has to stay.
             if self.size:
                 partial = partial._replace(private=(*partial.private, node))

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from opwright.graph.builder import Builder, Value
 from opwright.graph.facts import Facts
-from opwright.graph.patterns.pattern import Match, Pattern
+from opwright.graph.patterns import Match, Pattern
 from opwright.models.errors import DefinitionError
 from opwright.models.interpreter import NodeReference
 from opwright.ops.record import Op

@@ -2,10 +2,7 @@
 
 from opwright.graph.builder import Builder, Value
 from opwright.graph.matching import made_by, operands
-from opwright.graph.patterns.leaves import through
-from opwright.graph.patterns.looking import look_through
-from opwright.graph.patterns.nodes import op
-from opwright.graph.patterns.pattern import Match
+from opwright.graph.patterns import Match, look_through, op, through
 from opwright.models import dtypes
 from opwright.models.graphs import element_type
 from opwright.ops.shapes import Shape

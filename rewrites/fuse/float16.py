@@ -12,11 +12,7 @@ import onnx_ir as ir
 from opwright.graph.builder import Builder, Value
 from opwright.graph.constants import is_constant
 from opwright.graph.matching import made_by, operands
-from opwright.graph.patterns.looking import (
-    CASTS,
-    is_copy,
-    look_through,
-)
+from opwright.graph.patterns import CASTS, is_copy, look_through
 from opwright.models import dtypes
 from opwright.models.graphs import element_type
 from opwright.models.providers import CPU_PROVIDER

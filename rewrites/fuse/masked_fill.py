@@ -5,9 +5,7 @@ from typing import NamedTuple
 from opwright.graph.builder import Decline, Value
 from opwright.graph.constants import is_constant
 from opwright.graph.matching import bare_mask
-from opwright.graph.patterns.leaves import capture, scalar
-from opwright.graph.patterns.nodes import op
-from opwright.graph.patterns.pattern import Match
+from opwright.graph.patterns import Match, capture, op, scalar
 from opwright.models import dtypes
 from opwright.ops.builtin.masked_fill.definition import MASKED_FILL
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule

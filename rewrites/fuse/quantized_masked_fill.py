@@ -7,13 +7,7 @@ import onnx_ir as ir
 
 from opwright.graph.builder import Decline, Value
 from opwright.graph.matching import operands
-from opwright.graph.patterns.leaves import through
-from opwright.graph.patterns.looking import (
-    is_no_op,
-    steps_back,
-)
-from opwright.graph.patterns.nodes import op
-from opwright.graph.patterns.pattern import Match
+from opwright.graph.patterns import Match, is_no_op, op, steps_back, through
 from opwright.models import dtypes
 from opwright.models.dtypes import DType
 from opwright.ops.builtin.quantized_masked_fill.definition import QUANTIZED_MASKED_FILL

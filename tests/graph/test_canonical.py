@@ -141,3 +141,33 @@ def test_a_skip_norm_still_gives_its_sum():
 )
 def test_rotary_ops(body, count):
     assert found_in(model_of(body, "[2, 3, 5, 8]")) == [("rotary", 1)] * count
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        ("rms_norm(x, size, w)", "rms-norm"),
+        ("layer_norm(x, size, w, b)", "layer-norm"),
+        ("gelu(x)", "gelu"),
+    ],
+)
+def test_aten_nodes(call, name):
+    model = model_of(f"size = Constant<value = int64[1] {{8}}>()  y = org.pytorch.aten.{call}")
+    model.opset_import[0].version = 14
+    model.opset_import.add(domain="org.pytorch.aten", version=1)
+    assert found_in(opwright.rewrite(model).to_proto()) == [(name, 1)]
+
+
+def test_a_float16_norm_that_computes_in_float32():
+    inputs = []
+
+    @rule(Stage.FUSE, rms_norm("x", "scale", epsilon=EPSILON))
+    def probe(g, m):
+        inputs.append((m["x"].name, m["scale"].name, m["epsilon"]))
+
+    model = parse("""g (float16[n, 8] x, float16[8] w) => (float16[n, 8] y)
+        <float two = {2}, float tiny = {0.25}, int64[1] last = {-1}> {
+        wide = Cast<to = 1>(x)  a = Pow(wide, two)  b = ReduceMean(a, last)  c = Add(b, tiny)
+        d = Sqrt(c)  e = Reciprocal(d)  f = Mul(wide, e)  h = Cast<to = 10>(f)  y = Mul(w, h) }""")
+    opwright.rewrite(model, fuse=True, verify=False)
+    assert inputs == [("x", "w", 0.25)]

@@ -2,10 +2,7 @@
 
 from opwright.graph.builder import Builder, Decline, Value
 from opwright.graph.matching import operands
-from opwright.graph.patterns.leaves import capture
-from opwright.graph.patterns.nodes import op
-from opwright.graph.patterns.pattern import Pattern
-from opwright.graph.patterns.privacy import is_private
+from opwright.graph.patterns import Pattern, capture, is_private, op
 from opwright.rewrites.fuse.attention.logits import Logits, absorb
 
 

@@ -9,15 +9,15 @@ import onnx_ir as ir
 
 from opwright.graph.builder import Builder, Decline, Value
 from opwright.graph.matching import made_by, operands
-from opwright.graph.patterns.leaves import scalar
-from opwright.graph.patterns.looking import (
+from opwright.graph.patterns import (
+    CASTS,
+    Match,
     is_no_op,
-    is_widening,
+    is_private,
+    op,
+    scalar,
     steps_back,
 )
-from opwright.graph.patterns.nodes import op
-from opwright.graph.patterns.pattern import Match
-from opwright.graph.patterns.privacy import is_private
 from opwright.models import dtypes
 from opwright.models.graphs import attribute_values, element_type
 from opwright.ops.builtin.masked_softmax.definition import MASKED_SOFTMAX
@@ -28,6 +28,7 @@ from opwright.rewrites.fuse.masked_fill import FILL, FILL_OP, Fill, fill_of
 SOFTMAX_OP = MASKED_SOFTMAX.qualified_name
 SOFTMAX = op("Softmax", SOFTMAX_OP)(...).named("weights")
 SCALED = op.Mul("x", scalar("factor")) | op.Div("x", scalar("divisor"))
+_FROM_FLOAT16 = op(*CASTS)("x", ...).where(lambda g, m: element_type(m["x"]) == dtypes.FLOAT16)
 _LONGEST_SEARCH = 8
 Lift: TypeAlias = Callable[[Value], Value]
 
@@ -100,10 +101,10 @@ def absorb(
 
 def _absorb_one(g: Builder, logits: Logits, through_casts: bool, lift: Lift) -> Logits | None:
     scores = logits.scores
-    # Only casts up from float16, because a cast down could overflow.
-    for node, source in steps_back(scores, is_no_op, is_widening):
-        is_from_float16 = through_casts and element_type(source) == dtypes.FLOAT16
-        return logits.but(scores=source) if is_no_op(node) or is_from_float16 else None
+    if step := next(steps_back(scores, is_no_op), None):
+        return logits.but(scores=step[1])
+    if through_casts and (cast := _FROM_FLOAT16.match(g, scores)):  # a cast down could overflow
+        return logits.but(scores=cast["x"])
     if scaled := SCALED.match(g, scores):
         return logits.but(scores=scaled["x"], scale=times(g, logits.scale, factor_of(g, scaled)))
     if filled := FILL.match(g, scores):
@@ -166,9 +167,7 @@ def leads_to_product(value: Value | None, depth: int = _LONGEST_SEARCH) -> bool:
 
 def with_boolean_bias(g: Builder, logits: Logits) -> Logits:
     """Replace an additive mask with the boolean mask that it was made from, which is smaller."""
-    bias = logits.bias
-    if (cast := made_by(bias, "Cast")) and element_type(cast.inputs[0]) == dtypes.FLOAT16:
-        bias = cast.inputs[0]
+    bias = cast["x"] if (cast := _FROM_FLOAT16.match(g, logits.bias)) else logits.bias
     if logits.mask is not None or not (filled := FILL.match(g, bias)):
         return logits
     x, mask, invert, value = fill_of(filled)

@@ -5,12 +5,7 @@ from typing import NamedTuple
 
 from opwright.graph.builder import Builder, Value
 from opwright.graph.matching import made_by, operands
-from opwright.graph.patterns.looking import (
-    is_no_op,
-    look_through,
-)
-from opwright.graph.patterns.nodes import op
-from opwright.graph.patterns.pattern import Match
+from opwright.graph.patterns import Match, is_no_op, look_through, op
 from opwright.ops.builtin.masked_attention.definition import SWAP_HEADS_AND_TOKENS
 from opwright.ops.shapes import Dims
 from opwright.rewrites.fuse.attention.logits import SCALED, factor_of, times

@@ -5,15 +5,15 @@ import onnx_ir as ir
 from opwright.graph.builder import Builder, Decline, Value
 from opwright.graph.constants import is_constant
 from opwright.graph.matching import made_by, operands
-from opwright.graph.patterns.leaves import through
-from opwright.graph.patterns.looking import (
+from opwright.graph.patterns import (
     CASTS,
+    Match,
     is_no_op,
     look_through,
+    op,
+    require_private,
+    through,
 )
-from opwright.graph.patterns.nodes import op
-from opwright.graph.patterns.pattern import Match
-from opwright.graph.patterns.privacy import require_private
 from opwright.models import dtypes
 from opwright.models.graphs import attribute_values, describe, element_type
 from opwright.ops.builtin.masked_attention.definition import MASKED_ATTENTION, SWAP_HEADS_AND_TOKENS

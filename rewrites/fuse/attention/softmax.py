@@ -2,8 +2,7 @@
 
 import onnx_ir as ir
 
-from opwright.graph.patterns.nodes import op
-from opwright.graph.patterns.pattern import Match
+from opwright.graph.patterns import Match, op
 from opwright.ops.builtin.masked_fill.definition import MASKED_FILL
 from opwright.ops.builtin.masked_softmax.definition import MASKED_SOFTMAX
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule

@@ -1,9 +1,6 @@
 """An activation after Linear."""
 
-from opwright.graph.patterns.canonical.activations import gelu, silu
-from opwright.graph.patterns.leaves import capture
-from opwright.graph.patterns.nodes import op
-from opwright.graph.patterns.pattern import Match
+from opwright.graph.patterns import Match, capture, gelu, op, silu
 from opwright.ops.builtin.linear.definition import LINEAR
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 from opwright.rewrites.fuse.linear.products import WITHOUT_RESIDUAL

@@ -9,14 +9,18 @@ import onnx_ir as ir
 from opwright.graph.builder import Builder, Value
 from opwright.graph.constants import is_constant
 from opwright.graph.matching import operands
-from opwright.graph.patterns.leaves import capture, constant, optional, through
-from opwright.graph.patterns.looking import (
+from opwright.graph.patterns import (
+    LAST_AXIS,
+    Match,
+    capture,
+    constant,
     is_no_op,
+    is_private,
+    op,
+    optional,
     steps_back,
+    through,
 )
-from opwright.graph.patterns.nodes import LAST_AXIS, op
-from opwright.graph.patterns.pattern import Match
-from opwright.graph.patterns.privacy import is_private
 from opwright.models import data_files, dtypes
 from opwright.models.graphs import attribute_values, element_type
 from opwright.ops.builtin.linear.definition import LINEAR, PANEL_WIDTH

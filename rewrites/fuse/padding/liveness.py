@@ -13,9 +13,7 @@ import onnx_ir as ir
 from opwright.graph.builder import Builder, Decline, Value
 from opwright.graph.inference import constant_integers, shape_of
 from opwright.graph.matching import operands
-from opwright.graph.patterns.looking import (
-    look_through,
-)
+from opwright.graph.patterns import look_through
 from opwright.models import dtypes
 from opwright.models.graphs import describe, op_name
 from opwright.ops.builtin.masked_attention.definition import MASKED_ATTENTION

@@ -3,10 +3,7 @@
 import onnx_ir as ir
 
 from opwright.graph.matching import operands
-from opwright.graph.patterns.looking import (
-    is_no_op,
-    look_through,
-)
+from opwright.graph.patterns import is_no_op, look_through
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 
 
