@@ -10,10 +10,11 @@ import onnx_ir as ir
 
 from opwright.export.checks import ExportWarning, find_warnings
 from opwright.models import loading
-from opwright.models.graphs import op_name
+from opwright.models.flaws import Flaw
+from opwright.models.graphs import node_label, op_name
 from opwright.models.loading import ModelSource
 from opwright.rewrites import targets
-from opwright.rewrites.dry_run import dry_run
+from opwright.rewrites.dry_run import Verdict, dry_run
 from opwright.rewrites.targets.objections import Objection
 
 WHOLE_FILE = "(the file)"
@@ -46,6 +47,8 @@ class Check:
     findings: list[Finding]
     warnings: list[ExportWarning]
     """Signs that the export itself changed the model's meaning, whatever the target."""
+    repairs: list[str]
+    """What `rewrite` would repair in the file, although no target is stopped by it."""
 
     def is_legal_on(self, target: str) -> bool:
         return all(each.runs for each in self.findings if each.target == target)
@@ -64,14 +67,34 @@ class Check:
 def check(model: ModelSource, target: targets.Names = None) -> Check:
     """List every node that will not run on `target`, which is as for `rewrite`. Nothing is run."""
     runtimes = targets.find(target).runtimes
-    loaded = loading.load(model)
-    findings = [each for runtime in runtimes for each in _findings(loaded, runtime)]
-    return Check([runtime.name for runtime in runtimes], findings, find_warnings(loaded))
+    loaded, flaws_on_loading = loading.load_with_flaws(model)
+    names, findings = [runtime.name for runtime in runtimes], []
+    for runtime in runtimes:
+        verdicts, flaws = dry_run(loaded, targets.Target((runtime,)))
+        flaws = flaws_on_loading + flaws
+        findings += [_finding_of(flaw, runtime) for flaw in flaws if flaw.stops(runtime.name)]
+        findings += _findings(verdicts, runtime)
+    harmless = [flaw.problem for flaw in flaws if not any(map(flaw.stops, names))]
+    return Check(names, findings, find_warnings(loaded), harmless)
 
 
-def _findings(model: ir.Model, runtime: targets.Runtime) -> list[Finding]:
+def _finding_of(flaw: Flaw, runtime: targets.Runtime) -> Finding:
+    return Finding(
+        runtime.name,
+        flaw.op or WHOLE_FILE,
+        "",
+        flaw.problem,
+        runs=False,
+        mended=flaw.is_repaired,
+        obstacle=None if flaw.is_repaired else flaw.remedy,
+        nodes=list(flaw.nodes),
+        sources=[],
+    )
+
+
+def _findings(verdicts: list[Verdict], runtime: targets.Runtime) -> list[Finding]:
     groups: dict[tuple[str, str, Objection, str | None], list[ir.Node]] = defaultdict(list)
-    for node, dtype, cause, obstacle in dry_run(model, targets.Target((runtime,))):
+    for node, dtype, cause, obstacle in verdicts:
         op = WHOLE_FILE if node is None else op_name(node)
         groups[op, dtype, cause, obstacle] += [] if node is None else [node]
     return [
@@ -83,9 +106,7 @@ def _findings(model: ir.Model, runtime: targets.Runtime) -> list[Finding]:
             runs=cause.runs,
             mended=obstacle is None,
             obstacle=obstacle,
-            nodes=[
-                node.name or "".join(each.name or "" for each in node.outputs[:1]) for node in nodes
-            ],
+            nodes=list(map(node_label, nodes)),
             sources=list(dict.fromkeys(filter(None, map(_source_line, nodes)))),
         )
         for (op, dtype, cause, obstacle), nodes in groups.items()

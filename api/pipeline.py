@@ -16,10 +16,14 @@ from opwright.models.loading import ModelSource
 from opwright.report import Change, Declined, Report
 from opwright.rewrites import passes, targets
 from opwright.rewrites.engine.log import Log
+from opwright.rewrites.lower.standard.overflowing_masks import keep_mask_in_float32
 from opwright.rewrites.lower.types import narrow_types
+from opwright.rewrites.repairs.annotations import forget_shapes
+from opwright.rewrites.repairs.axis_names import split_by_sizes
+from opwright.rewrites.repairs.types import repair_types
 from opwright.verification.comparison import Comparison
 from opwright.verification.difference import Tolerance
-from opwright.verification.outcome import Verification
+from opwright.verification.outcome import Verification, shapes_of
 
 Inputs = Mapping[str, Data] | Sequence[Mapping[str, Data]]
 Shapes = Mapping[str, int | Sequence[int]]
@@ -70,15 +74,22 @@ def rewrite(
         allows_partial=allow_partial,
         ignores_padding=ignore_padding,
     )
-    result = loading.load(model)
+    result, flaws = loading.load_with_flaws(model)
+    flaws += split_by_sizes(result, _given_shapes(inputs, shapes or {}))
     original = result.clone() if verify else None
     nodes_before = _node_count(result)
+    flaws += repair_types(result)
+    if (ambiguous := [str(flaw) for flaw in flaws if not flaw.is_repaired]) and not allow_partial:
+        lines = "\n  ".join(["the file is invalid, and has more than one repair:", *ambiguous])
+        raise IllegalModelError(f"{lines}\nCorrect it, or export or convert the model again.")
     log = passes.rewrite_in_place(result, chosen, opset, skip)
     if (illegal := _remaining(log.illegal, log)) and not allow_partial:
         lines = "\n  ".join([f"some nodes cannot run on {chosen.name}:", *illegal])
         raise IllegalModelError(f"{lines}\nIf they may run elsewhere, give --allow-partial.")
     outcome = Verification("unverified", "verification was turned off")
     if original is not None:
+        if log.flaws:
+            forget_shapes(original, result)
         is_narrowed = any(rule == narrow_types.name for rule, _ in log.changes)
         tolerance = Tolerance(by_column=True, narrowed=is_narrowed)
         outcome = Comparison(original, result, tolerance, ignore_padding).on_inputs(
@@ -110,6 +121,7 @@ def rewrite(
             *(f"{_first_of(nodes)}: {cost}" for cost, nodes in log.costs.items()),
             *(f"the result has changed at {fault}" for fault in outcome.changed_results),
         ],
+        repairs=[str(flaw) for flaw in flaws + log.flaws if flaw.is_repaired] + _mask_repairs(log),
     )
     return Result(result, report)
 
@@ -134,6 +146,20 @@ def verify(
 
 def _input_sets(inputs: Inputs) -> Sequence[Mapping[str, Data]]:
     return [inputs] if isinstance(inputs, Mapping) else inputs
+
+
+def _given_shapes(inputs: Inputs, shapes: Shapes) -> list[Mapping[str, Sequence[int]]]:
+    pinned = {name: shape for name, shape in shapes.items() if not isinstance(shape, int)}
+    return [pinned, *map(shapes_of, _input_sets(inputs))]
+
+
+def _mask_repairs(log: Log) -> list[str]:
+    return [
+        f"the mask of {count} {op} node{'s' * (count > 1)} overflows in a Cast to float16; it is "
+        "now applied in float32"
+        for (rule, op), count in log.changes.items()
+        if rule == keep_mask_in_float32.name
+    ]
 
 
 def _node_count(model: ir.Model) -> int:

@@ -36,6 +36,8 @@ class Report:
     """The nodes that will still not run, which only `allow_partial` lets through."""
     warnings: list[str]
     """The nodes for which the target is known to give a wrong result, or used to."""
+    repairs: list[str] = dataclasses.field(default_factory=list)
+    """What was wrong with the file itself, and what was done about it."""
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

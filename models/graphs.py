@@ -78,6 +78,11 @@ def describe(node: ir.Node) -> str:
     return f"the {op_name(node)} node that makes {node.outputs[0].name!r}"
 
 
+def node_label(node: ir.Node) -> str:
+    """Its name, or else its first output's."""
+    return node.name or "".join(each.name or "" for each in node.outputs[:1])
+
+
 def element_type(value: ir.Value | None) -> DType | None:
     """The dtype of a tensor, or of the tensors in a sequence."""
     return value.dtype.numpy() if value is not None and value.dtype else None

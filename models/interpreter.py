@@ -6,6 +6,7 @@ foreign ops.
 """
 
 import contextlib
+import functools
 import itertools
 from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
@@ -21,6 +22,7 @@ from opwright.models.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, Data
 from opwright.models.errors import RunError
 from opwright.models.extensions import EXTENSIONS_DOMAIN, register_extensions
 from opwright.models.graphs import describe, element_type, op_name, subgraphs, to_array
+from opwright.models.ill_typed import LenientTypes
 
 # Takes a node and its inputs, with None for absent ones, and returns its outputs.
 NodeReference: TypeAlias = Callable[[ir.Node, Sequence[Any]], Sequence[Any]]
@@ -33,6 +35,8 @@ class Interpreter:
     """A runner that takes the meaning of foreign nodes from `find_reference`.
 
     `on_reference` names the first outputs of nodes that onnxruntime is not to be trusted with.
+    With `is_lenient`, nodes whose types break ONNX's rules run too, and a Cast that is named there
+    keeps a value that would overflow.
     """
 
     def __init__(
@@ -40,10 +44,12 @@ class Interpreter:
         model: ir.Model,
         find_reference: Callable[[ir.Node], NodeReference | None],
         on_reference: Collection[str] = (),
+        is_lenient: bool = False,
     ) -> None:
         self._model = model
         self._find_reference = find_reference
         self._on_reference = on_reference
+        self._lenient = LenientTypes(model.opset_imports.get("", 1)) if is_lenient else None
         self._sessions: dict[object, runners.Runner | None] = {}
 
     def __call__(self, feeds: Mapping[str, Data], /) -> list[Data]:
@@ -90,7 +96,10 @@ class Interpreter:
         if (node.domain, node.op_type) == ("", "SplitToSequence"):
             return [_split_to_sequence(node, *inputs)]
         opsets = {node.domain: 1, **self._model.opset_imports}
-        return _in_float32(node, inputs, opsets, self._run_standard)
+        run = functools.partial(_in_float32, node, opsets=opsets, run=self._run_standard)
+        if self._lenient is None:
+            return run(inputs)
+        return self._lenient.run(node, inputs, run, node.outputs[0].name in self._on_reference)
 
     def _run_standard(
         self, node: ir.Node, inputs: list[Any], opsets: Mapping[str, int]

@@ -9,10 +9,10 @@ from typing import TypeAlias
 
 import onnx
 import onnx_ir as ir
-import onnx_ir.passes.common
 
 from opwright.models import data_files, limits, map_types, repairs
 from opwright.models.errors import InputError, root_cause
+from opwright.models.flaws import Flaw
 from opwright.models.graphs import all_graphs, all_nodes, describe, stored_tensors
 
 ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | ir.Model
@@ -29,6 +29,11 @@ _EXPORT_AGAIN = "export the model again"
 
 def load(source: ModelSource) -> ir.Model:
     """Return a checked, sorted model that shares nothing editable with `source`."""
+    return load_with_flaws(source)[0]
+
+
+def load_with_flaws(source: ModelSource) -> tuple[ir.Model, list[Flaw]]:
+    """As `load`, with what had to be repaired in the order and the names of its nodes."""
     if isinstance(source, ir.Model):
         model = source.clone()
     elif isinstance(source, onnx.ModelProto):
@@ -42,9 +47,9 @@ def load(source: ModelSource) -> ir.Model:
     limits.check_calls(model)
     _check_tensors(model)
     data_files.resolve(model)
-    _order_nodes(model)
+    flaws = [*_order_nodes(model), *repairs.rename_namesakes(model)]
     repairs.wrap_string_constants(model)
-    return model
+    return model, flaws
 
 
 def read(path: Path) -> ir.Model:
@@ -146,7 +151,7 @@ def _is_whole(tensor: ir.TensorProtocol) -> bool:
         return False
 
 
-def _order_nodes(model: ir.Model) -> None:
+def _order_nodes(model: ir.Model) -> list[Flaw]:
     """Sort the nodes where they are out of order, and refuse values that nothing defines."""
     defined: set[ir.Value | None] = {None}
     in_order = True
@@ -167,10 +172,11 @@ def _order_nodes(model: ir.Model) -> None:
             if value not in defined and value.producer() is None:
                 raise InputError(f"nothing defines the output {value.name!r}; {_EXPORT_AGAIN}")
     # The walk above cannot tell whether a subgraph reads an outer value too early.
-    if not in_order or len(list(all_graphs(model))) > 1:
-        try:
-            ir.passes.common.TopologicalSortPass()(model)
-        except ValueError as error:
-            raise InputError(
-                f"the graph has a cycle: a node depends on its own output; {_EXPORT_AGAIN}"
-            ) from error
+    if in_order and len(list(all_graphs(model))) == 1:
+        return []
+    try:
+        return repairs.sort_nodes(model)
+    except ValueError as error:
+        raise InputError(
+            f"the graph has a cycle: a node depends on its own output; {_EXPORT_AGAIN}"
+        ) from error

@@ -1,14 +1,66 @@
-"""Mending what PyTorch writes around its ATen nodes that is not valid ONNX."""
+"""The repairs that are made on loading, since they need no types or shapes."""
+
+import itertools
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnx_ir.passes.common
 
-from opwright.models.graphs import all_nodes, to_tensor
+from opwright.models.flaws import ONNXRUNTIME, OPENVINO, Flaw, and_more
+from opwright.models.graphs import (
+    all_graphs,
+    all_nodes,
+    describe,
+    nested_graphs,
+    subgraphs,
+    to_tensor,
+)
+
+
+def sort_nodes(model: ir.Model) -> list[Flaw]:
+    """Raises ValueError on a cycle."""
+    early = [node for graph in all_graphs(model) for node in _too_early(graph)]
+    if not early:
+        return []
+    ir.passes.common.TopologicalSortPass()(model)
+    problem = f"{describe(early[0])}{and_more(early)} comes before a node that it reads"
+    return [Flaw(problem, "the nodes are now in order", tolerated_by=ONNXRUNTIME + OPENVINO)]
+
+
+def _too_early(graph: ir.Graph) -> list[ir.Node]:
+    later, early = set(graph), []
+    for node in graph:
+        inner = (each for body in subgraphs(node) for part in nested_graphs(body) for each in part)
+        read = (value for reader in (node, *inner) for value in reader.inputs if value is not None)
+        if any(value.producer() in later for value in read):
+            early.append(node)
+        later.remove(node)
+    return early
+
+
+def rename_namesakes(model: ir.Model) -> list[Flaw]:
+    """Of the nodes of one graph that share a name, the first keeps it."""
+    shared = []
+    for graph in all_graphs(model):
+        names = [node.name for node in graph if node.name]
+        if len(taken := set(names)) == len(names):
+            continue
+        seen, numbers = set(), itertools.count(1)
+        for node in graph:
+            if (name := node.name) and name in seen:
+                shared.append(name)
+                node.name = next(new for n in numbers if (new := f"{name}_{n}") not in taken)
+                taken.add(node.name)
+            seen.add(name)
+    if not shared:
+        return []
+    problem = f"the node name {shared[0]!r}{and_more(set(shared))} is a duplicate"
+    return [Flaw(problem, "each node now has a name of its own", tolerated_by=OPENVINO)]
 
 
 def forget_untyped_sequences(graph: onnx.GraphProto) -> None:
-    """Leave out the type of a sequence that does not say what it holds."""
+    """Leave out the type of a sequence that does not say what it holds, as PyTorch writes it."""
     for value in (*graph.input, *graph.value_info, *graph.output):
         if _is_vague(value.type):
             value.ClearField("type")

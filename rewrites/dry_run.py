@@ -9,11 +9,14 @@ import onnx_ir as ir
 
 from opwright.graph.facts import Facts, import_opsets
 from opwright.models.errors import IllegalModelError
-from opwright.models.graphs import all_nodes
+from opwright.models.flaws import Flaw
+from opwright.models.graphs import all_nodes, node_label
 from opwright.rewrites import passes
 from opwright.rewrites.engine.discovery import all_rules
 from opwright.rewrites.engine.driver import Driver
 from opwright.rewrites.engine.rule import Stage
+from opwright.rewrites.repairs import annotations
+from opwright.rewrites.repairs.types import repair_types
 from opwright.rewrites.targets import Target
 from opwright.rewrites.targets.kernels import data_type_of
 from opwright.rewrites.targets.objections import Objection
@@ -31,19 +34,23 @@ class Verdict(NamedTuple):
     """Why a rewrite does not mend it. None if it does."""
 
 
-def dry_run(model: ir.Model, target: Target) -> list[Verdict]:
+def dry_run(model: ir.Model, target: Target) -> tuple[list[Verdict], list[Flaw]]:
+    """The nodes are judged as they are once the file's flaws have been repaired."""
     nodes = list(all_nodes(model))
     copy = model.clone()
     for number, node in enumerate(all_nodes(copy)):
         node.metadata_props[_NUMBER_KEY] = str(number)
+    flaws = repair_types(copy)
     import_opsets(copy)
     facts = Facts(copy)
     recorder = _Recorder(target.runtimes)
     Driver(facts, recorder, [rule.name for rule in all_rules()]).run(copy.graph, Stage.LOWER)
     stamps = list(_objections_to_stamps(model, target))
-    if not stamps and not recorder.found:
-        return []
-    facts.restore()
+    flaws += annotations.restore_repaired(facts)
+    ambiguous = {name for flaw in flaws if not flaw.is_repaired for name in flaw.nodes}
+    found = [each for each in recorder.found if node_label(nodes[each[0]]) not in ambiguous]
+    if not stamps and not found:
+        return [], flaws
     try:
         obstacles, otherwise = _obstacles(copy, target), None
     except IllegalModelError as error:
@@ -54,9 +61,9 @@ def dry_run(model: ir.Model, target: Target) -> list[Verdict]:
         *(Verdict(None, "", Objection(cause), otherwise) for cause in stamps),
         *(
             Verdict(nodes[number], dtype, cause, obstacles.get(number, otherwise))
-            for number, dtype, cause in recorder.found
+            for number, dtype, cause in found
         ),
-    ]
+    ], flaws
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from opwright.rewrites.fuse.attention.logits import SOFTMAX_OP
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
 from opwright.rewrites.fuse.padding.packing import skip_padded_rows
 from opwright.rewrites.recognize.aten.quantized import QUANTIZING_OPS
+from opwright.rewrites.repairs import annotations
 from opwright.rewrites.targets import Target
 from opwright.rewrites.tidying import Tidier
 
@@ -73,7 +74,7 @@ def rewrite_in_place(
     import_opsets(model, opset)
     driver = Driver(Facts(model), target, skipped)
     opsets.rewrite_at_best_opset(driver, opset, lambda: _run_passes(driver))
-    driver.facts.restore()
+    driver.log.flaws = annotations.restore_repaired(driver.facts)
     tidier.tidy(target.newest_ir_version)
     return driver.log
 

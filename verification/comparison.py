@@ -101,7 +101,7 @@ class Comparison:
         try:
             self._open_other(truth.engine is STOCK if must_load is None else must_load)
             self._try_inputs(truth, given, pins)
-            if not self._agreed_on and truth.engine is STOCK:
+            if truth.engine is STOCK and (not self._agreed_on or (not self._seen and self._mended)):
                 self._try_inputs(truth := self._stand_in, given, pins, may_refuse=True)
         except _MismatchFound as found:
             return found.outcome
@@ -141,7 +141,9 @@ class Comparison:
 
     @functools.cached_property
     def _stand_in(self) -> _Truth:
-        return _Truth(self.original, running.node_by_node(self._mended), self.tolerance)
+        return _Truth(
+            self.original, running.node_by_node(self._mended, is_lenient=True), self.tolerance
+        )
 
     def _open_other(self, must_load: bool) -> None:
         for engine in running.users_engines(self.other):

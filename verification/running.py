@@ -14,7 +14,7 @@ from opwright.models.interpreter import Interpreter
 from opwright.models.runners import Runner
 from opwright.ops import catalog
 from opwright.rewrites.engine.references import find_reference
-from opwright.rewrites.targets import quirks
+from opwright.rewrites.targets import overflowing_masks, quirks
 from opwright.verification.randomness import repeatable
 
 _SECONDS_PER_RUN = 300
@@ -47,10 +47,11 @@ STOCK = Engine("onnxruntime", functools.partial(open_runner, with_kernels=False)
 KERNELS = Engine("opwright's kernels", open_runner)
 
 
-def node_by_node(on_reference: Collection[str] = ()) -> Engine:
+def node_by_node(on_reference: Collection[str] = (), is_lenient: bool = False) -> Engine:
     """The reference takes the nodes that onnxruntime cannot, and those with the named outputs."""
     return Engine(
-        "the ONNX reference", lambda model: Interpreter(model, find_reference, on_reference)
+        "the ONNX reference",
+        lambda model: Interpreter(model, find_reference, on_reference, is_lenient),
     )
 
 
@@ -79,4 +80,9 @@ def _known_faults(model: ir.Model) -> dict[str, str]:
         for inner in nested_graphs(graph)
         for node in inner
         if (fault := quirks.find("onnxruntime", node))
+    } | {
+        each.outputs[0].name or "": f"{describe(node)}: {overflowing_masks.REASON}"
+        for node in graph.all_nodes()
+        for each in overflowing_masks.overflowed_nodes(node)
+        if each.op_type in ("Cast", "CastLike")
     }

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from opwright.models.flaws import Flaw
+
 
 @dataclass
 class Log:
@@ -18,6 +20,8 @@ class Log:
     """The nodes that run there, but not as ONNX defines them, and that no rule could mend."""
     costs: dict[str, list[str]] = field(default_factory=dict)
     """What rules warned of, with a description of each node that they replaced."""
+    flaws: list[Flaw] = field(default_factory=list)
+    """What was wrong with the file itself."""
 
     def explanation(self, node: ir.Node) -> str:
         """The objection to a node that remains, and why the rules left it."""

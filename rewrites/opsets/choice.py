@@ -10,9 +10,10 @@ from opwright.graph import schemas
 from opwright.graph.builder import Builder, Decline, NeedsOpset
 from opwright.graph.facts import Facts
 from opwright.models.errors import IllegalModelError, InputError
+from opwright.models.graphs import op_name
 from opwright.rewrites.engine.driver import Driver
 from opwright.rewrites.engine.rule import Stage
-from opwright.rewrites.opsets import moving, negatives
+from opwright.rewrites.opsets import attention, moving, negatives
 from opwright.rewrites.targets import Target
 from opwright.rewrites.targets.objections import Objection
 
@@ -94,12 +95,8 @@ def _move(driver: Driver, opset: int) -> dict[ir.Node, str]:
     """Give the model this opset, or return the nodes that it lacks and that no rule could lower."""
     if opset < driver.facts.opset:
         driver.inline_functions()  # their bodies are written at the old opset
-        target, driver.log.illegal = driver.target, {}
-        driver.target = cast(Target, _OlderOpset(target, opset))
-        try:
-            _rising_as_needed(driver, lambda: driver.run(driver.facts.model.graph, Stage.LOWER))
-        finally:
-            driver.target = target
+        driver.log.illegal = {}
+        _lower_for(driver, _OlderOpset(driver.target, opset))
         obstacles = {
             node: why for node, why in driver.log.illegal.items() if node.graph is not None
         }
@@ -110,9 +107,21 @@ def _move(driver: Driver, opset: int) -> dict[ir.Node, str]:
     return {}
 
 
+def _lower_for(driver: Driver, stand_in: "_OtherOpset") -> None:
+    target, driver.target = driver.target, cast(Target, stand_in)
+    try:
+        _rising_as_needed(driver, lambda: driver.run(driver.facts.model.graph, Stage.LOWER))
+    finally:
+        driver.target = target
+
+
 def _restate(driver: Driver, opset: int) -> None:
     facts, source = driver.facts, driver.facts.opset
     driver.inline_functions()
+    nodes = facts.model.graph.all_nodes()
+    changing = (node for node in nodes if attention.loses_its_zeros(node, source, opset))
+    if not all(map(attention.takes_an_infinite_mask, changing)):
+        _lower_for(driver, _NewerOpset(driver.target, opset))
     facts.model.opset_imports[""] = opset
     try:
         changed = moving.move_graph(facts, facts.model.graph, source)
@@ -121,8 +130,8 @@ def _restate(driver: Driver, opset: int) -> None:
     driver.log.changes[RULE_NAME, f"opset {source} to {opset}"] += changed
 
 
-class _OlderOpset:
-    """A target that objects only to the nodes that cannot be restated for an older opset."""
+class _OtherOpset:
+    """A target that objects only to the nodes that cannot be restated for this opset."""
 
     def __init__(self, target: Target, opset: int) -> None:
         self._target, self._opset = target, opset
@@ -130,6 +139,15 @@ class _OlderOpset:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._target, name)
 
+
+class _NewerOpset(_OtherOpset):
+    def objection(self, node: ir.Node, facts: Facts) -> Objection | None:
+        if op_name(node) == "Attention" and attention.hides_at_lowest(node, facts.opset):
+            return Objection(f"its wholly masked rows would change at opset {self._opset}")
+        return None
+
+
+class _OlderOpset(_OtherOpset):
     def objection(self, node: ir.Node, facts: Facts) -> Objection | None:
         try:
             moving.restated(Builder(facts, ""), node, facts.opset, self._opset)

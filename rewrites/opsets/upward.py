@@ -8,7 +8,7 @@ import numpy as np
 from opwright.graph import schemas
 from opwright.graph.builder import Builder, Decline
 from opwright.graph.removal import is_read
-from opwright.rewrites.opsets import either_way
+from opwright.rewrites.opsets import attention, either_way
 from opwright.rewrites.opsets.form import Form, Steps
 
 STEPS = Steps()
@@ -126,6 +126,12 @@ def _head_counts_only_with_three_axes(g: Builder, form: Form) -> None:
     if "q_num_heads" in form.attributes and g.rank(form.inputs[0]) == 4:
         del form.attributes["q_num_heads"]
         form.attributes.pop("kv_num_heads", None)
+
+
+@STEPS.at(25, "Attention")
+def _wholly_masked_rows_stay_zero(g: Builder, form: Form) -> None:
+    if attention.loses_its_zeros(form.node, 24, g.opset):
+        form.inputs[3] = attention.with_infinite_lowest(g, form.inputs[3])
 
 
 @STEPS.at(29, "HammingWindow")

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from opwright.models.errors import InputError
 from opwright.rewrites.targets.onnxruntime_cpu import OnnxRuntimeCpu
 from opwright.rewrites.targets.table_files import read_table
-from opwright.rewrites.targets.target import Runtime, Target
+from opwright.rewrites.targets.target import CPU, Runtime, Target
 
 __all__ = ["CPU", "PORTABLE", "TABLES", "Names", "Runtime", "Target", "built_in_names", "find"]
 
@@ -17,7 +17,6 @@ __all__ = ["CPU", "PORTABLE", "TABLES", "Names", "Runtime", "Target", "built_in_
 Names: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
 PORTABLE = "portable"
-CPU = "cpu"
 TABLES = Path(__file__).with_name("tables")
 # OpenVINO's CPU back end is built on oneDNN.
 ALIASES = {"onednn": "openvino"}

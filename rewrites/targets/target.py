@@ -9,9 +9,10 @@ import onnx_ir as ir
 
 from opwright.graph.facts import Facts, shape_of
 from opwright.ops import catalog
-from opwright.rewrites.targets import validity
-from opwright.rewrites.targets.objections import Objection, Severity
+from opwright.rewrites.targets import overflowing_masks, validity
+from opwright.rewrites.targets.objections import Objection, Severity, wrong_result
 
+CPU = "cpu"
 _ANY_RANK = sys.maxsize
 
 
@@ -92,8 +93,14 @@ class Target:
         if invalid := validity.objection(node, facts):
             return invalid
         objections = [runtime.objection(node, facts) for runtime in self.runtimes]
-        objections.append(self._objection_to_ranks(node))
+        objections += (self._objection_to_ranks(node), self._objection_to_mask(node))
         return min(filter(None, objections), key=lambda objection: objection.runs, default=None)
+
+    def _objection_to_mask(self, node: ir.Node) -> Objection | None:
+        if node.op_type not in overflowing_masks.SOFTMAX_OPS or self.name == CPU:
+            return None
+        overflows = overflowing_masks.overflowed_nodes(node)
+        return wrong_result(overflowing_masks.REASON) if overflows else None
 
     def _objection_to_ranks(self, node: ir.Node) -> Objection | None:
         if self.highest_rank == _ANY_RANK or node.op_type == "Constant":

@@ -4,10 +4,10 @@ import onnx
 import pytest
 
 import opwright
+from opwright.models.errors import RunError
 from tests.rewrites.targets.described import npu
-from tests.support import CASES, cli, parse
+from tests.support import CASES, cli, data_sets, parse, run_stock
 
-STALE_CAST = CASES / "invalid/fp16_stale_cast/model.onnx"
 MIXED = parse(
     """g (bfloat16[2] a, double[2] b) => (bfloat16[2] y, double[2] z, double[2] w) {
         [first] p = Exp(a) [second] y = Exp(p) [wide] z = Atanh(b) [odd] w = vendor.Odd(b)
@@ -78,17 +78,6 @@ def test_invalid_nodes(call, cause):
     assert not finding.mended
 
 
-@pytest.mark.parametrize("command", [["check"], ["rewrite", "-o", "out.onnx"]])
-def test_a_stale_cast_is_named_and_nothing_is_written(tmp_path, command):
-    outcome = cli(*command, STALE_CAST, cwd=tmp_path)
-    assert outcome.returncode == 1
-    assert "Cast_0" in outcome.stdout + outcome.stderr
-    assert (
-        "makes float32, but the file declares 'keep' as float16" in outcome.stdout + outcome.stderr
-    )
-    assert not list(tmp_path.iterdir())
-
-
 def test_the_command_shows_targets_side_by_side(tmp_path):
     onnx.save(MIXED, path := tmp_path / "model.onnx")
     arguments = ["check", path, "--target", "cpu", "--target", npu(tmp_path)]
@@ -97,16 +86,50 @@ def test_the_command_shows_targets_side_by_side(tmp_path):
     assert json.loads(cli(*arguments, "--json").stdout)["legal"] is False
 
 
+# onnxruntime refuses a Range of vectors only where its own inference finds their rank.
+RUN_ALTHOUGH_CHECK_OBJECTS = {
+    "test_affine_grid_2d_align_corners_expanded",
+    "test_affine_grid_2d_expanded",
+    "test_affine_grid_3d_align_corners_expanded",
+    "test_affine_grid_3d_expanded",
+}
+LOAD_BUT_FAIL_AS_CHECK_SAYS = {"test_attention_4d_diff_heads_mask4d_padded_kv"}
+NEED_THE_EN_US_LOCALE = {
+    "test_strnormalizer_export_monday_casesensintive_lower",
+    "test_strnormalizer_export_monday_casesensintive_upper",
+    "test_strnormalizer_export_monday_empty_output",
+    "test_strnormalizer_export_monday_insensintive_upper_twodim",
+}
+
+
 @pytest.mark.slow
 def test_check_agrees_with_whether_onnxruntime_loads_the_node_tests():
     from opwright.tools.targets.node_tests import WILL_NOT_LOAD, node_tests, run_test
 
-    tests = node_tests()
-    disagreements = [
-        test.name
-        for test in tests
-        if opwright.check(test.model, "cpu").legal
-        == (run_test("cpu", test).status == WILL_NOT_LOAD)
-    ]
-    print(f"check disagrees on {len(disagreements)} of {len(tests)}:", *disagreements)
-    assert len(disagreements) <= len(tests) // 100
+    disagreements, expected = set(), RUN_ALTHOUGH_CHECK_OBJECTS | LOAD_BUT_FAIL_AS_CHECK_SAYS
+    for test in node_tests():
+        checked, outcome = opwright.check(test.model, "cpu"), run_test("cpu", test)
+        assert checked.repairs == [], test.name
+        if checked.legal == (outcome.status == WILL_NOT_LOAD):
+            disagreements.add(test.name)
+        if test.name in NEED_THE_EN_US_LOCALE and "locale" in outcome.detail:
+            expected.add(test.name)
+    assert disagreements == expected
+
+
+def runs_on_onnxruntime(case):
+    try:
+        return all(
+            run_stock(case / "model.onnx", feeds) is not None for feeds, _ in data_sets(case)
+        )
+    except RunError:
+        return False
+
+
+@pytest.mark.slow
+def test_check_finds_nothing_in_a_case_that_runs():
+    cases = {folder.parent for folder in CASES.glob("*/*/test_data_set_0")}
+    flagged = {case for case in cases if opwright.check(case / "model.onnx", "cpu").findings}
+    # It runs, but to a wrong sign of zero, of which `check` warns.
+    expected = ["torch_dynamo_masked_fill_keeps_negzero"]
+    assert [case.name for case in flagged if runs_on_onnxruntime(case)] == expected

@@ -21,12 +21,18 @@ def fused_layers(result):
     return counts["MaskedAttention"]
 
 
+def assert_check_finds_nothing(path):
+    checked = opwright.check(path, "cpu")
+    assert (checked.findings, checked.repairs) == ([], [])
+
+
 @pytest.mark.parametrize("exporter", pretrained.EXPORTERS)
 @pytest.mark.parametrize("name", pretrained.MODELS)
 def test_torch_exports(name, exporter):
     if (name, exporter) == ("whisper", "torchscript"):
         pytest.skip("this exporter has no aten::diff")
     path, model = pretrained.exported(name, exporter), pretrained.MODELS[name]
+    assert_check_finds_nothing(path)
     result = opwright.rewrite(path, fuse=True)
     assert fused_layers(result) == model.attention_layers
     feeds = model.inputs(2, 131)
@@ -38,4 +44,5 @@ def test_torch_exports(name, exporter):
 
 @pytest.mark.parametrize("file", ["model.onnx", "model_quantized.onnx"])
 def test_published_files(file):
+    assert_check_finds_nothing(pretrained.published(file))
     assert fused_layers(opwright.rewrite(pretrained.published(file), fuse=True)) == 6

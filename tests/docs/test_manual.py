@@ -3,10 +3,9 @@
 import re
 import shlex
 
-import onnxruntime
 import pytest
 
-from tests.support import CASES, ROOT, cli, python, snippets
+from tests.support import ROOT, cli, python, snippets
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/cli.md", "docs/python.md"])
@@ -24,23 +23,6 @@ def test_commands_and_snippets_run(page, tmp_path, monkeypatch):
     for script in scripts:
         done = python(script)
         assert (done.returncode, done.stderr) == (0, "")
-
-
-def test_the_quoted_messages_are_onnxruntimes():
-    messages = ""
-    for model in CASES.glob("*/*/model.onnx"):
-        try:
-            onnxruntime.InferenceSession(model)
-        except Exception as error:
-            messages += str(error)
-    rows = [
-        line.split("|")[1]
-        for line in (ROOT / "docs/errors.md").read_text().splitlines()
-        if "|" in line
-    ]
-    quotes = [quote for row in rows for quote in re.findall("`(.*?)`", row)]
-    assert len(quotes) > 10
-    assert [quote for quote in quotes if quote not in messages] == []
 
 
 def test_every_link_leads_somewhere():

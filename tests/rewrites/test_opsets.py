@@ -7,6 +7,7 @@ import pytest
 import opwright
 from opwright.models.errors import IllegalModelError
 from opwright.tools.targets import node_tests
+from tests.rewrites.lower.single_node import normal, single_node
 from tests.support import assert_same, op_types, parse, run_stock
 
 X = np.random.default_rng(0).normal(size=(2, 4, 3, 5)).astype(np.float32)
@@ -227,3 +228,18 @@ def test_no_node_test_of_onnx_goes_wrong_on_the_way_down(opset):
         outcomes[test.name] = node_tests.run_test("cpu", test._replace(model=proto)).status
     assert len(outcomes) > (800 if opset >= 11 else 500)
     assert [name for name, status in outcomes.items() if status != node_tests.PASS] == []
+
+
+@pytest.mark.parametrize("source", [23, 24])
+@pytest.mark.parametrize(
+    ("dtype", "outputs"), [(np.float32, 1), (np.float16, 1), (np.float32, ["y", "", "", "scores"])]
+)
+def test_wholly_masked_rows_of_attention_stay_zero_at_opset_25(source, dtype, outputs):
+    x, mask = normal(1, 2, 3, 4, dtype=dtype), np.zeros((3, 3), dtype)
+    mask[0] = mask[1, 1] = np.finfo(dtype).min
+    inputs = [x, x, x, mask]
+    model, feeds = single_node("Attention", inputs, outputs, source, qk_matmul_output_mode=2)
+    expected = run_stock(model, feeds)
+    assert not expected[0][:, :, 0].any()
+    result = opwright.rewrite(model, opset=25, verify=False)
+    assert_same(run_stock(result, feeds), expected, 4e-3 if dtype == np.float16 else 1e-5)

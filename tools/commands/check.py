@@ -51,6 +51,8 @@ def _print_check(result: "Check") -> None:
         console.print_text("")
     for finding in (each for found in groups.values() for each in found):
         _print_finding(finding)
+    for problem in result.repairs:
+        console.print_text(f"warning: {problem}\n  rewrite repairs it.")
     for fault in result.warnings:
         console.print_text(f"warning: {fault.node}: {fault.problem}\n  {fault.advice}")
     for name in result.targets:

@@ -73,8 +73,10 @@ def _print_report(report: "Report", output: Path, verbose: bool) -> None:
     if report.changes:
         rows = [(change.rule, change.op, change.count) for change in report.changes]
         console.print_table(("Rule", "Replaced", "Nodes"), rows)
-    else:
+    elif not report.repairs:
         console.print_text("Nothing needed to change.")
+    for repair in report.repairs:
+        console.print_text(f"Repaired: {repair}.")
     for declined in report.declined:
         if verbose or declined.rule.startswith(_ALWAYS_EXPLAINED):
             console.print_text(f"{declined.rule} left {declined.node}: {declined.reason}")

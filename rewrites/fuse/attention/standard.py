@@ -17,6 +17,7 @@ from opwright.rewrites.fuse.attention.operands import trace, without_repeated_he
 from opwright.rewrites.fuse.attention.products import attend
 from opwright.rewrites.lower.reading import is_wanted, optional_inputs, outputs_for
 from opwright.rewrites.lower.standard import attention as standard
+from opwright.rewrites.opsets.attention import hides_at_lowest
 
 
 @rule(Stage.FUSE, "Attention")
@@ -45,7 +46,7 @@ def fuse_standard_attention(g: Site, node: ir.Node) -> Replacement:
     if (mask := optional_inputs(node, 3, 4)[0]) is not None:
         mask = standard.mask_for_every_key(g, mask, key)
         invert = True
-        if standard.hides_at_lowest(g, node):
+        if hides_at_lowest(node, g.opset):
             mask, invert = _without_lowest(g, mask, hidden)
         if g.dtype(mask) != dtypes.BOOL:
             logits = logits.but(bias=g.cast(mask, dtypes.FLOAT32))

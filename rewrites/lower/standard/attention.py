@@ -3,14 +3,12 @@
 import functools
 import math
 
-import numpy as np
 import onnx_ir as ir
 
 from opwright.graph.builder import Value
 from opwright.graph.matching import operands
 from opwright.models import dtypes
 from opwright.models.graphs import attribute_values
-from opwright.models.providers import CPU_PROVIDER
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 from opwright.rewrites.lower import attention_core as core
 from opwright.rewrites.lower.functions import expand_function
@@ -19,7 +17,7 @@ from opwright.rewrites.lower.reading import (
     optional_inputs,
     outputs_for,
 )
-from opwright.rewrites.targets.onnxruntime_cpu import registered_kernels
+from opwright.rewrites.opsets.attention import hides_at_lowest, is_lowest, with_infinite_lowest
 
 _WEIGHTS_MODE = 3
 
@@ -32,7 +30,7 @@ def attention_as_primitives(g: Site, node: ir.Node) -> Replacement:
     get, dtype = attribute_values(node).get, g.dtype(query)
     if is_wanted(node, 3) or dtype == dtypes.BFLOAT16 or g.dtype(value) != dtype:
         # The schema's body has the outputs and the roundings of every step.
-        return _body_with_blind_rows(g, node) if hides_at_lowest(g, node) else None
+        return _body_with_blind_rows(g, node) if hides_at_lowest(node, g.opset) else None
     has_merged_heads = g.rank(query) == 3
     query, key, value = operands_by_head(g, node)
     hidden = hidden_by_position(g, node, query, key)
@@ -41,7 +39,7 @@ def attention_as_primitives(g: Site, node: ir.Node) -> Replacement:
         hidden.append(g.Not(mask_for_every_key(g, mask, key)))
     elif mask is not None:
         bias = mask_for_every_key(g, mask, key)
-        bias = lowest_as_infinite(g, bias, hidden) if hides_at_lowest(g, node) else bias
+        bias = lowest_as_infinite(g, bias, hidden) if hides_at_lowest(node, g.opset) else bias
         bias = g.cast(bias, dtype)
     if hidden:
         is_hidden = functools.reduce(g.Or, hidden)
@@ -63,35 +61,15 @@ def attention_as_primitives(g: Site, node: ir.Node) -> Replacement:
     )
 
 
-def hides_at_lowest(g: Site, node: ir.Node) -> bool:
-    """Whether a query gives zeros if its mask is the dtype's lowest number for every key.
-
-    That is so on onnxruntime's kernel. Without one, it runs ONNX's body, which gives an average.
-    """
-    (query,), (mask,) = operands(node, 1), optional_inputs(node, 3, 4)
-    kernels = registered_kernels(CPU_PROVIDER, "", node.op_type)
-    return (
-        mask is not None
-        and g.dtype(mask) == g.dtype(query)
-        and g.dtype(mask) in (dtypes.FLOAT32, dtypes.FLOAT16)
-        and any(g.opset in kernel.opsets for kernel in kernels)
-    )
-
-
 def lowest_as_infinite(g: Site, mask: Value, hidden: list[Value]) -> Value:
     """The mask, with -inf throughout the rows that `hides_at_lowest` is about."""
-    # In float32, the next number is so much higher that the lowest has no weight beside it.
-    is_wide = g.dtype(mask) == dtypes.FLOAT32
-    return g.Where(_is_lowest(g, mask) if is_wide else _is_blind(g, mask, hidden), -math.inf, mask)
-
-
-def _is_lowest(g: Site, mask: Value) -> Value:
-    lowest = np.finfo(g.dtype(mask)).min
-    return g.Less(mask, np.nextafter(lowest, np.zeros_like(lowest)))
+    if g.dtype(mask) == dtypes.FLOAT32:
+        return with_infinite_lowest(g, mask)
+    return g.Where(_is_blind(g, mask, hidden), -math.inf, mask)
 
 
 def _is_blind(g: Site, mask: Value, hidden: list[Value]) -> Value:
-    is_unseen = functools.reduce(g.Or, hidden, _is_lowest(g, mask))
+    is_unseen = functools.reduce(g.Or, hidden, is_lowest(g, mask))
     return g.Greater(g.ReduceMin(g.cast(is_unseen, dtypes.FLOAT32), [-1]), 0)
 
 
