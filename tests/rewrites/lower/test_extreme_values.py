@@ -193,16 +193,20 @@ WITHOUT_ARITHMETIC = """Bernoulli BlackmanWindow Cast CastLike CenterCropPad Com
     Dropout Flatten Gather GatherND GlobalMaxPool HammingWindow HannWindow Hardmax Identity Or Pack
     Pad Pow Reshape Resize Scan SequenceMap Shape Size SpaceToDepth Split TensorScatter TopK Trilu
     Unpack Unsqueeze Where Xor OptionalGetElement OptionalHasElement GRU LSTM RNN
-    ConcatFromSequence SequenceAt SequenceLength SplitToSequence"""
+    ConcatFromSequence SequenceAt SequenceLength SplitToSequence ArgMax ArgMin"""
 # These are sums of products, which overflow in the kernels too. They have tests of their own.
 PRODUCTS = """AffineGrid Attention CausalConvWithState Conv ConvTranspose DequantizeLinear
-    FlexAttention GroupedMatMul LinearAttention RotaryEmbedding ScatterElements ScatterND"""
+    FlexAttention GroupedMatMul LinearAttention RotaryEmbedding ScatterElements ScatterND Einsum"""
 
 
 def test_every_body_and_every_rule_is_accounted_for():
     schemas = onnx.defs.get_all_schemas()
     with_body = {s.name for s in schemas if s.has_function or s.has_context_dependent_function}
-    roots = {root for rule in all_rules() if rule.stage is Stage.LOWER for root in rule.roots}
+    # Merging axes writes the same op again.
+    rules = [
+        rule for rule in all_rules() if rule.stage is Stage.LOWER and rule.name != "merge-axes"
+    ]
+    roots = {root for rule in rules for root in rule.roots}
     listed = {*CASES, *f"{TESTED_BELOW} {WITHOUT_ARITHMETIC} {PRODUCTS}".split()}
     assert (with_body | roots) & {schema.name for schema in schemas} <= listed
 
