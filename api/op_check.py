@@ -74,7 +74,7 @@ class _Check:
             self._check_rows(expected)
         if has_kernel:
             with self._blaming("the kernel"):
-                self._compare(self._kernel(), expected)
+                self._compare(self._kernel(), expected, self._op.rounds_to_16_bits)
         if self._op.decompose is None:
             return
         # A decomposition takes other paths when it knows sizes and values.
@@ -96,8 +96,10 @@ class _Check:
         model, feeds = sample_model(self._op, self._sample, dynamic=True)
         return open_runner(ir.serde.deserialize_model(model))(feeds)
 
-    def _compare(self, actual: Sequence[Data], expected: Sequence[Data]) -> None:
-        tolerance = Tolerance(0.0 if self._op.moves_bits else None)
+    def _compare(
+        self, actual: Sequence[Data], expected: Sequence[Data], rounded: bool = False
+    ) -> None:
+        tolerance = Tolerance(0.0 if self._op.moves_bits else None, rounded_to_16_bits=rounded)
         if difference := first_difference(actual, expected, tolerance=tolerance):
             raise ValueError(difference)
 

@@ -45,6 +45,7 @@ def define_op(
     moves_bits: bool = False,
     in_place: bool = False,
     row_inputs: Sequence[str] | Callable[..., Sequence[str]] = (),
+    rounds_to_16_bits: bool = False,
 ) -> Op:
     """Define an op, and make it known to rewrites and to sessions opened from now on.
 
@@ -72,6 +73,8 @@ def define_op(
             of the inputs that hold rows. A row of each output then depends only on the same row of
             these, and on the whole of the other inputs, so the rows of a padded batch can be
             skipped. It may also be a function, `row_inputs(*specs, **attributes)`.
+        rounds_to_16_bits: The kernel, but not the decomposition, rounds float32 operands to 16
+            bits. Its results are held to float16's tolerance.
     """
     try:
         for role, given in (("inputs", inputs), ("outputs", outputs), ("types", types or {})):
@@ -96,6 +99,7 @@ def define_op(
             moves_bits=moves_bits,
             in_place=in_place,
             row_inputs=row_inputs,
+            rounds_to_16_bits=rounds_to_16_bits,
         )
         _check(op)
         catalog.add(op)

@@ -100,6 +100,7 @@ class Op:
     moves_bits: bool
     in_place: bool
     row_inputs: Sequence[str] | Callable[..., Sequence[str]]
+    rounds_to_16_bits: bool
 
     @property
     def qualified_name(self) -> str:

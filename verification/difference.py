@@ -34,18 +34,23 @@ class Tolerance:
     """Whether a column of small values, such as scores beside boxes, is held to its own scale."""
     narrowed: bool = False
     """Whether float64 was allowed to be computed as float32."""
+    rounded_to_16_bits: bool = False
+    """Whether kernels were allowed to round float32 operands to 16 bits."""
     one_step: bool = False
     """Whether the values are only a few nodes away from equal inputs."""
 
     def computed_as(self, dtype: DType) -> DType:
-        return dtypes.FLOAT32 if self.narrowed and dtype == dtypes.FLOAT64 else dtype
+        if self.narrowed and dtype == dtypes.FLOAT64:
+            dtype = dtypes.FLOAT32
+        return dtypes.FLOAT16 if self.rounded_to_16_bits and dtype == dtypes.FLOAT32 else dtype
 
     def of(self, dtype: DType) -> float:
         if self.given is not None and dtypes.is_float(dtype):
             return self.given
+        dtype = self.computed_as(dtype)
         if self.one_step and dtype in _ONE_STEP_TOLERANCES:
             return _ONE_STEP_TOLERANCES[dtype]
-        return TOLERANCES.get(self.computed_as(dtype), 0.0)
+        return TOLERANCES.get(dtype, 0.0)
 
 
 class Errors(NamedTuple):

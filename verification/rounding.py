@@ -111,8 +111,9 @@ def with_noise(model: ir.Model, tolerance: Tolerance, seeds: Iterator[int]) -> i
     }
     facts.restore()
     for value, dtype in values.items():
-        ulps = _HALF_ULPS if dtype.itemsize == 2 else _WIDE_ULPS
-        amplitude = ulps * float(ml_dtypes.finfo(tolerance.computed_as(dtype)).eps)
+        computed = tolerance.computed_as(dtype)
+        ulps = _HALF_ULPS if computed.itemsize == 2 else _WIDE_ULPS
+        amplitude = ulps * float(ml_dtypes.finfo(computed).eps)
         _add_noise(value, dtype, amplitude, next(seeds))
     return noisy
 

@@ -57,6 +57,12 @@ def emit_splat(builder: Any, scalar: Any, lanes: int) -> Any:
     return builder.shuffle_vector(first, blank, ir.VectorType(_INT32, lanes)(None))
 
 
+def emit_shuffle(builder: Any, first: Any, second: Any, lanes: range) -> Any:
+    """These lanes of the two vectors laid end to end."""
+    order = ir.VectorType(_INT32, len(lanes))([_INT32(lane) for lane in lanes])
+    return builder.shuffle_vector(first, second, order)
+
+
 def emit_as_vector(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
     if isinstance(kind, Vector):
         return value

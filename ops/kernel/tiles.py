@@ -1,4 +1,7 @@
-"""Tiles of float32 that live in registers: a few rows, each a vector two registers wide."""
+"""Tiles of sums that live in registers: a few rows, each a vector two registers wide.
+
+They are float32, or int32 for products in which each element is a pair of int16.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,12 +11,14 @@ from numba import types
 from numba.core import cgutils
 
 from opwright.models.dtypes import Array
+from opwright.ops.kernel.integers import emit_pair_products
 from opwright.ops.kernel.native import WORD, intrinsic, jit_inline
 from opwright.ops.kernel.simd import (
     VECTOR_REGISTERS,
     Memory,
     Vector,
     emit_lanewise,
+    emit_shuffle,
     emit_splat,
     load,
 )
@@ -29,9 +34,9 @@ _INT32 = ir.IntType(32)
 
 
 @intrinsic
-def zero_tile(typing: Any, height: Any) -> Any:
-    tile = types.UniTuple(_TILE.dtype, height.literal_value)
-    return tile(height), lambda context, *_: context.get_value_type(tile)(None)
+def zero_tile(typing: Any, height: Any, dtype: Any) -> Any:
+    tile = types.UniTuple(Vector(dtype.dtype, WIDTH), height.literal_value)
+    return tile(height, dtype), lambda context, *_: context.get_value_type(tile)(None)
 
 
 @intrinsic
@@ -68,17 +73,17 @@ def _add_outer_product(
     """Add `array[start + row * stride] * vector` to each row. Lanes past `vector` become zero."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        def lanes(first: Any, second: Any, count: int) -> Any:
-            order = ir.VectorType(_INT32, count)([_INT32(lane) for lane in range(count)])
-            return builder.shuffle_vector(first, second, order)
-
         rows, width = [], vector.lanes
         for row, sums in enumerate(cgutils.unpack_tuple(builder, values[0])):
             index = builder.add(values[2], builder.mul(values[3], WORD(row)))
             element = Memory(context, builder, array, values[1], index, 1, None).load()
             factor = emit_splat(builder, builder.extract_element(element, _INT32(0)), width)
-            added = emit_lanewise(builder, "fmuladd", factor, values[4], lanes(sums, sums, width))
-            rows.append(lanes(added, added.type(None), WIDTH))
+            addend = emit_shuffle(builder, sums, sums, range(width))
+            if vector.element == types.float32:
+                added = emit_lanewise(builder, "fmuladd", factor, values[4], addend)
+            else:
+                added = builder.add(addend, emit_pair_products(builder, factor, values[4]))
+            rows.append(emit_shuffle(builder, added, added.type(None), range(WIDTH)))
         return context.make_tuple(builder, tile, rows)
 
     return tile(tile, array, types.int64, types.int64, vector), emit

@@ -68,8 +68,14 @@ def decompose(
     *,
     activation: Name,
 ) -> Value:
-    result = g.MatMul(x, g.Flatten(g.Transpose(panels, perm=[1, 0, 2]), axis=1))
-    result = ACTIVATIONS[activation].decompose(g, result if bias is None else g.Add(result, bias))
+    product = g.MatMul(x, g.Flatten(g.Transpose(panels, perm=[1, 0, 2]), axis=1))
+    return finish(g, product, bias, residual, activation)
+
+
+def finish(
+    g: Builder, product: Value, bias: Value | None, residual: Value | None, activation: Name
+) -> Value:
+    result = ACTIVATIONS[activation].decompose(g, product if bias is None else g.Add(product, bias))
     return result if residual is None else g.Add(result, residual)
 
 

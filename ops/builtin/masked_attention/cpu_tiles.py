@@ -228,7 +228,7 @@ def _attend_batch(
         if is_first_batch:
             _prefetch_rows(problem, block, number * rows_per_tile, rows_per_tile)
         scores = add_product(
-            zero_tile(HEIGHT),
+            zero_tile(HEIGHT, np.float32),
             keys.data,
             key * keys.stride,
             keys.stride,
