@@ -9,10 +9,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from opwright.ops import catalog
 from opwright.models import dtypes
 from opwright.models.dtypes import Data
 from opwright.models.errors import InputError, RunError
-from opwright.models.graphs import required_inputs
+from opwright.models.graphs import all_nodes, required_inputs
 from opwright.models.inputs import conform
 from opwright.models.runners import Runner
 from opwright.verification import locating, running
@@ -58,10 +59,10 @@ class _Difference(NamedTuple):
 class _Truth:
     """The original on one engine, and what it takes to look into a difference from it."""
 
-    def __init__(self, model: ir.Model, engine: Engine, tolerance: Tolerance) -> None:
+    def __init__(self, model: ir.Model, engine: Engine) -> None:
         self.engine = engine
         self.run = engine.open(model)
-        self.sensitivity = Sensitivity(model, engine, tolerance)
+        self.sensitivity = functools.cache(functools.partial(Sensitivity, model, engine))
         self.steps: dict[Engine, Steps] = {}
 
 
@@ -77,7 +78,8 @@ class Comparison:
     _errors: Errors = field(default_factory=Errors)
     _remarks: dict[str, None] = field(default_factory=dict)
     _changed: bool = False
-    _magnifies_rounding: bool = False
+    # How far last-bit changes moved the original, if an error had to be held against that.
+    _movement: float | None = None
     _first_refusal: str = ""
     # Outputs that have held a finite value, and those that have held more than one.
     _seen: set[str] = field(default_factory=set)
@@ -95,7 +97,7 @@ class Comparison:
             return Verification("mismatch", difference)
         given = [conform(feeds, self.original.graph) for feeds in given]
         try:
-            truth = _Truth(self.original, STOCK, self.tolerance)
+            truth = _Truth(self.original, STOCK)
         except RunError:
             truth = self._stand_in
         try:
@@ -141,9 +143,7 @@ class Comparison:
 
     @functools.cached_property
     def _stand_in(self) -> _Truth:
-        return _Truth(
-            self.original, running.node_by_node(self._mended, is_lenient=True), self.tolerance
-        )
+        return _Truth(self.original, running.node_by_node(self._mended, is_lenient=True))
 
     def _open_other(self, must_load: bool) -> None:
         for engine in running.users_engines(self.other):
@@ -245,18 +245,20 @@ class Comparison:
         self, truth: _Truth, engine: Engine, feeds: Feeds, actual: list[Data], expected: list[Data]
     ) -> _Difference | None:
         """What is beyond the tolerance, unless it is the original's own magnified rounding."""
+        tolerance = self._tolerance_on(engine)
         texts = {
             position: f"output {self._names[position]!r}: {text}"
             for position, pair in enumerate(zip(actual, expected, strict=True))
-            if (text := value_difference(*pair, self.tolerance))
+            if (text := value_difference(*pair, tolerance))
         }
         if not texts:
             return None
         first = next(iter(texts.values()))
-        if self.tolerance.given is not None:
+        if tolerance.given is not None:
             return _Difference(first)
-        errors = {each: measure(actual[each], expected[each], self.tolerance) for each in texts}
-        if unexplained := truth.sensitivity.unexplained(errors, expected, feeds):
+        errors = {each: measure(actual[each], expected[each], tolerance) for each in texts}
+        sensitivity = truth.sensitivity(tolerance)
+        if unexplained := sensitivity.unexplained(errors, expected, feeds):
             return _Difference(texts[unexplained[0]])
         steps = self._steps(truth, engine)
         try:
@@ -266,15 +268,25 @@ class Comparison:
         if wrong:
             value = computed_values(self.other.graph)[wrong.name]
             return _Difference(first, locating.divergence_at(value, steps, *wrong[1:]))
-        self._magnifies_rounding = True
+        self._movement = max(self._movement or 0, sensitivity.relative_movement)
         return None
 
     def _steps(self, truth: _Truth, engine: Engine) -> Steps:
-        tolerance = dataclasses.replace(self.tolerance, one_step=True)
+        tolerance = dataclasses.replace(self._tolerance_on(engine), one_step=True)
         steps = Steps(
             self.original, truth.engine, self.other, engine, tolerance, self.ignore_padding
         )
         return truth.steps.setdefault(engine, steps)
+
+    def _tolerance_on(self, engine: Engine) -> Tolerance:
+        """Only the kernels round to 16 bits. The stored decompositions get the usual tolerance."""
+        is_rounded = engine is running.KERNELS and self._has_16_bit_kernels
+        return dataclasses.replace(self.tolerance, rounded_to_16_bits=is_rounded)
+
+    @functools.cached_property
+    def _has_16_bit_kernels(self) -> bool:
+        ops = (catalog.find(node.domain, node.op_type) for node in all_nodes(self.other))
+        return any(op and op.rounds_to_16_bits for op in ops)
 
     def _measured(self, actual: Sequence[Data], expected: Sequence[Data]) -> Errors:
         each = (measure(*pair, self.tolerance) for pair in zip(actual, expected, strict=False))
@@ -299,9 +311,10 @@ class Comparison:
         )
 
     def _verified(self, truth: _Truth) -> Verification:
-        if self._magnifies_rounding:
-            movement = truth.sensitivity.relative_movement
-            remark = f"last-bit changes move the original by {movement:.2g} (relative RMS)"
+        if self._has_16_bit_kernels:
+            self._remarks["the kernels multiply in 16 bits, and have float16's tolerance"] = None
+        if self._movement is not None:
+            remark = f"last-bit changes move the original by {self._movement:.2g} (relative RMS)"
             self._remarks[f"{remark}, so the two were also compared value by value"] = None
         if unseen := [repr(name) for name in self._names if name not in self._seen]:
             self._remarks[f"{', '.join(unseen)} held only NaN or nothing"] = None

@@ -71,7 +71,7 @@ class Entry:
 
     def inputs(self, batch: int, length: int, padded: bool = True) -> dict[str, Array]:
         feeds = pretrained.MODELS[self.source].inputs(batch, length)
-        if not padded:
+        if not padded and "attention_mask" in feeds:
             feeds |= pretrained.text_inputs(batch, length, padded=False)
         if self.is_published:
             feeds["token_type_ids"] = np.zeros((batch, length), np.int64)

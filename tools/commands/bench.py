@@ -12,6 +12,7 @@ def main(
     inputs: options.Inputs = None,
     shape: options.Shapes = None,
     threads: Annotated[int, typer.Option(min=0, help="0 leaves it to onnxruntime.")] = 0,
+    profile: Annotated[bool, typer.Option("--profile", help="Show the time by op.")] = False,
     json: options.Json = False,
     ops: options.Ops = None,
 ) -> None:
@@ -19,6 +20,7 @@ def main(
     from opwright.models import loading
     from opwright.models.errors import RunError
     from opwright.tools.benchmarks import contenders, timing
+    from opwright.tools.benchmarks.profile import time_by_op
     from opwright.verification import running
 
     loaded = {path: loading.load(path) for path in models}
@@ -37,12 +39,17 @@ def main(
             entrants[path, runtime] = functools.partial(
                 contenders.on_onnxruntime, path, feeds, runtime == "opwright", threads
             )
-    if not entrants:
+    if not entrants or feeds is None:
         raise RunError("\n".join(refusals))
     seconds = timing.race(entrants)
+    profiles = {
+        (path, runtime): time_by_op(path, feeds, runtime == "opwright", threads)
+        for path, runtime in (entrants if profile else ())
+    }
     if json:
         rows = [
             {"model": str(path), "runtime": runtime, "seconds": time}
+            | ({"profile": [each._asdict() for each in profiles[path, runtime]]} if profile else {})
             for (path, runtime), time in seconds.items()
         ]
         console.print_json({"timings": rows, "refusals": refusals})
@@ -52,5 +59,12 @@ def main(
         ("Model", "Runtime", "Time", "Speed"),
         [(*key, timing.duration(time), f"{baseline / time:.2f}x") for key, time in seconds.items()],
     )
+    for (path, runtime), ops_times in profiles.items():
+        total = sum(each.seconds for each in ops_times) or 1
+        console.print_text(f"\n{path} on {runtime}")
+        console.print_table(
+            ("Op", "Nodes", "Time", "Share"),
+            [(op, nodes, timing.duration(t), f"{t / total:.0%}") for op, nodes, t in ops_times],
+        )
     for refusal in refusals:
         console.print_text(refusal)
