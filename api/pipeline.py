@@ -56,21 +56,28 @@ def rewrite(
     allow_partial: bool = False,
     allow_narrowing: bool = False,
     ignore_padding: bool = False,
+    precision: int = 32,
 ) -> Result:
     """Make a copy of `model` that runs on `target`: "portable", or "cpu" if `fuse` is set.
 
     `target` is a name, the path of a TOML file, or a list of those. `inputs` and `shapes` are as
     for `verify`. Raises IllegalModelError if some node cannot be made to run there, unless
     `allow_partial` is set, MismatchError if verification finds a difference, and UnverifiedError
-    if it finds no input to compare on. `ignore_padding` says that
-    outputs' padded rows are not read, so a fused model may give zeros there.
+    if it finds no input to compare on. `ignore_padding` says that outputs' padded rows are not
+    read, so a fused model may give zeros there. A `precision` of 16 lets kernels multiply in 16
+    bits.
     """
     if ignore_padding and not fuse:
         raise InputError("--ignore-padding has an effect only with --fuse")
+    if precision not in (16, 32):
+        raise InputError(f"--precision must be 16 or 32, not {precision!r}")
+    if precision == 16 and not fuse:
+        raise InputError("--precision 16 has an effect only with --fuse")
     chosen = targets.find(
         target,
         fuse,
         allows_narrowing=allow_narrowing,
+        allows_16_bits=precision == 16,
         allows_partial=allow_partial,
         ignores_padding=ignore_padding,
     )

@@ -39,6 +39,10 @@ def _fuses(driver: Driver) -> bool:
     return driver.target.fuses
 
 
+def _allows_16_bits(driver: Driver) -> bool:
+    return _fuses(driver) and driver.target.allows_16_bits
+
+
 def _has_fused_attention(driver: Driver) -> bool:
     ops = map(op_name, driver.facts.model.graph)
     return _fuses(driver) and any(op in (ATTENTION_OP, SOFTMAX_OP) for op in ops)
@@ -53,9 +57,10 @@ PASSES = (
     # What a lowering wrote, attention above all, may be worth fusing too.
     Pass(Stage.FUSE, _fuses, only_after_a_change=True),
     Pass(Stage.LOWER, _fuses, only_after_a_change=True),
-    Pass(Stage.FUSE_LATE, _has_fused_attention),
+    Pass(Stage.FUSE_LATE, _fuses),
     Pass(skip_padded_rows, _has_fused_attention),
-    Pass(Stage.LOWER, _has_fused_attention),
+    Pass(Stage.REDUCE_PRECISION, _allows_16_bits),
+    Pass(Stage.LOWER, _fuses),
     Pass(Stage.WIDEN, _fuses),
     Pass(stored_bodies.store),
 )

@@ -9,13 +9,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from opwright.ops import catalog
 from opwright.models import dtypes
 from opwright.models.dtypes import Data
 from opwright.models.errors import InputError, RunError
 from opwright.models.graphs import all_nodes, required_inputs
 from opwright.models.inputs import conform
 from opwright.models.runners import Runner
+from opwright.ops import catalog
 from opwright.verification import locating, running
 from opwright.verification.difference import (
     Errors,

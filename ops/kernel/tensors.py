@@ -97,3 +97,12 @@ def or_empty(ctx: Context, tensor: Tensor | None, dtype: Any) -> Tensor:
     if tensor is None:
         return Tensor(scratch(ctx, 0, dtype), scratch(ctx, 0, np.int64))
     return tensor
+
+
+@jit
+def check_residual(residual: Tensor | None, shape: Array) -> None:
+    if residual is not None:
+        is_alike = residual.shape.size == shape.size
+        for axis in range(shape.size):
+            is_alike = is_alike and residual.shape[axis] == shape[axis]
+        require(is_alike, "residual must have the shape of the result")

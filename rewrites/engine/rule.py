@@ -32,6 +32,8 @@ class Stage(enum.Enum):
     """Only on a node to which the target objects."""
     FUSE_LATE = "fuse late"
     """With --fuse, once attention has taken the matrix products that belong to it."""
+    REDUCE_PRECISION = "precision"
+    """With --precision 16, once the fusions are done."""
     WIDEN = "widen"
     """With --fuse, last: float16 nodes move to float32 where the original kept that range."""
 

@@ -50,6 +50,8 @@ class Target:
     asked_to_fuse: bool = False
     allows_narrowing: bool = False
     """Whether float64 and int64 may be computed in 32 bits where nothing exact runs."""
+    allows_16_bits: bool = False
+    """Whether kernels may round float32 operands to 16 bits."""
     allows_partial: bool = False
     """Whether nodes that cannot be made legal may stay, to run on the CPU."""
     ignores_padding: bool = False

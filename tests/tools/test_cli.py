@@ -6,6 +6,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
+import opwright
 from tests.support import CASES, assert_same, cli, data_sets, op_types, parse, python, run_stock
 
 FILL = CASES / "exports/torch_aten_masked_fill_neginf"
@@ -94,6 +95,13 @@ def test_bad_input_exits_with_2_and_one_message(tmp_path):
     assert done.returncode == 2
     assert done.stderr == f"error: {json.loads(done.stdout)['error']}\n"
     assert "No such file" in done.stderr
+
+
+def test_bench_shows_the_time_by_op_with_and_without_the_kernels(tmp_path):
+    opwright.rewrite(FILL / "model.onnx", fuse=True).save(fused := tmp_path / "fused.onnx")
+    stock, ours = json.loads(cli("bench", fused, "--profile", "--json").stdout)["timings"]
+    assert [(each["op"], each["nodes"]) for each in ours["profile"]] == [("MaskedFill", 1)]
+    assert "Where" in [each["op"] for each in stock["profile"]]
 
 
 def test_bench_times_a_fused_model_both_ways(tmp_path):

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from opwright.report import Report
 
 # A sequence may not load on another runtime, and skipped padding is the largest gain.
-_ALWAYS_EXPLAINED = ("sequence-", "skip-padded-rows")
+_ALWAYS_EXPLAINED = ("sequence-", "skip-padded-rows", "multiply-in-16-bits")
 
 
 def main(
@@ -24,6 +24,9 @@ def main(
     ] = None,
     opset: Annotated[int | None, typer.Option(help="Convert to this opset.")] = None,
     fuse: Annotated[bool, typer.Option("--fuse", help="Use opwright's kernels.")] = False,
+    precision: Annotated[
+        int, typer.Option(metavar="16|32", help="With 16, fused kernels may multiply in 16 bits.")
+    ] = 32,
     ignore_padding: options.IgnorePadding = False,
     skip: Annotated[list[str] | None, typer.Option(metavar="RULE", help="Turn a rule off.")] = None,
     allow_partial: Annotated[
@@ -60,6 +63,7 @@ def main(
             allow_partial=allow_partial,
             allow_narrowing=allow_narrowing,
             ignore_padding=ignore_padding,
+            precision=precision,
         )
     with console.working(f"Writing {output.name}"):
         result.save(output)

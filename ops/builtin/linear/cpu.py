@@ -16,7 +16,7 @@ from opwright.ops.kernel.broadcast import size_from_end
 from opwright.ops.kernel.integers import as_float32
 from opwright.ops.kernel.memory import prefetch
 from opwright.ops.kernel.native import jit_inline
-from opwright.ops.kernel.tensors import or_empty
+from opwright.ops.kernel.tensors import check_residual, or_empty
 from opwright.ops.kernel.tiles import (
     HEIGHT,
     TILE_SIZE,
@@ -152,11 +152,7 @@ def start_result(
     if bias is not None:
         is_vector = bias.shape.size == 1 and bias.data.size == columns
         require(is_vector, "bias must have one value for each column")
-    if residual is not None:
-        is_alike = residual.shape.size == shape.size
-        for axis in range(shape.size):
-            is_alike = is_alike and residual.shape[axis] == shape[axis]
-        require(is_alike, "residual must have the shape of the result")
+    check_residual(residual, shape)
     out = output(ctx, 0, shape, np.float32)
     offsets, addends = or_empty(ctx, bias, np.float32), or_empty(ctx, residual, np.float32)
     return Epilogue(offsets.data, addends.data, out, activation)

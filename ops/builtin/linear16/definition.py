@@ -142,5 +142,6 @@ LINEAR16 = define_op(
     decompose=decompose,
     cpu="opwright.ops.builtin.linear16.cpu:linear16",
     samples=samples,
+    row_inputs=("x", "residual"),
     rounds_to_16_bits=True,
 )

@@ -39,7 +39,9 @@ def _measure(entry: Entry, feeds: Mapping[str, Array]) -> tuple[float, list[tupl
     seconds = race(contenders, rounds=2, seconds=0.4)
     results = {name: np.array(start()()[0], np.float64) for name, start in contenders.items()}
     truth = results[_STOCK]
-    errors = {name: np.linalg.norm(results[name] - truth) / np.linalg.norm(truth) for name in results}
+    errors = {
+        name: np.linalg.norm(results[name] - truth) / np.linalg.norm(truth) for name in results
+    }
     cells = [(seconds[_STOCK] / seconds[name], float(errors[name])) for name in _COLUMNS]
     return seconds[_STOCK], cells
 

@@ -1,0 +1,107 @@
+"""--precision 16. The oracle is float64 NumPy."""
+
+import numpy as np
+import onnx
+import pytest
+
+import opwright
+from opwright.ops.builtin.linear16 import definition
+from opwright.rewrites.fuse.linear import precision
+from tests.support import assert_same, cli, kernels_that_ran, op_types, run_stock, run_with_kernels
+from tests.verification.models import model, normal
+
+DEPTH, COLUMNS = 384, 288
+WEIGHTS, BIAS = normal(DEPTH, COLUMNS) / 16, normal(COLUMNS)
+
+
+def layer(weights=WEIGHTS):
+    depth, columns = weights.shape
+    text = f"g (float[n, {depth}] x) => (float[n, {columns}] y) {{ y = Gemm(x, w, b) }}"
+    return model(text, w=weights, b=np.resize(BIAS, columns))
+
+
+@pytest.fixture(scope="module")
+def rounded():
+    return opwright.rewrite(layer(), fuse=True, precision=16)
+
+
+def exact(x, weights=WEIGHTS):
+    with np.errstate(all="ignore"):
+        return (x.astype(np.float64) @ weights + BIAS).astype(np.float32)
+
+
+def row_errors(actual, x):
+    """Of each row's products, as a relative RMS."""
+    (y,), products = actual, x.astype(np.float64) @ WEIGHTS
+    assert (y.dtype, y.shape) == (np.float32, products.shape)
+    return np.linalg.norm(y - products - BIAS, axis=1) / np.linalg.norm(products, axis=1)
+
+
+def test_it_is_never_the_default():
+    assert op_types(opwright.rewrite(layer(), fuse=True)) == ["Transpose", "Linear"]
+
+
+def test_the_kernel_is_near_and_the_stored_body_is_exact(rounded, tmp_path):
+    feeds = {"x": normal(77, DEPTH)}
+    assert [name.partition("__")[0] for name in kernels_that_ran(rounded, feeds, tmp_path)] == [
+        "Linear16"
+    ]
+    assert row_errors(run_with_kernels(rounded, feeds), feeds["x"]).max() < 3e-4
+    assert row_errors(run_stock(rounded, feeds), feeds["x"]).max() < 1e-6
+    assert rounded.to_proto().ByteSize() < 1.01 * layer().ByteSize()
+    assert "16 bits" in rounded.report.verification.detail
+
+
+def test_rows_of_any_size_and_outlier_channels_keep_their_accuracy(rounded):
+    x = normal(6, DEPTH) * np.float32([[1], [1e3], [1e9], [1e15], [1], [1]])
+    x[4, 7], x[5, [3, 200]] = 3000, -60
+    assert row_errors(run_with_kernels(rounded, {"x": x}), x).max() < 4e-4
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf, 1e30, 0])
+def test_an_odd_row_gives_what_float32_gives_and_spoils_no_other(rounded, odd):
+    x = normal(40, DEPTH)
+    x[17] = 0
+    x[17, 5] = odd
+    assert_same(run_with_kernels(rounded, {"x": x}), [exact(x)], 2e-3)
+
+
+def test_rows_that_equal_the_columns_do_not_overflow_the_sums():
+    weights = np.sign(normal(4096, 256))
+    x = np.ascontiguousarray(np.concatenate([weights.T[:8], -weights.T[:8]]))
+    result = opwright.rewrite(layer(weights), fuse=True, precision=16, verify=False)
+    (y,) = run_with_kernels(result, {"x": x})
+    assert_same([y - BIAS[:256]], [x @ weights], 1e-3)
+
+
+def test_weights_that_cannot_be_rounded_stay_in_float32():
+    weights = WEIGHTS.copy()
+    weights[3, 3] = np.inf
+    for given, reason in ((weights, "infinity"), (WEIGHTS[1:], "odd")):
+        result = opwright.rewrite(layer(given), fuse=True, precision=16, verify=False)
+        assert "Linear" in op_types(result)
+        assert any(reason in each.reason for each in result.report.declined)
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "opwright's kernels"])
+def test_verification_still_catches_a_defect(monkeypatch, engine):
+    def faulty(panels):
+        high, low, scales = definition.split_weights(panels)
+        if engine == "onnxruntime":  # far inside the kernel's own bound
+            return high, low, scales * np.float32(1.0005)
+        return high * np.int16(2), low * np.int16(2), scales / 2  # the int32 sums may overflow
+
+    monkeypatch.setattr(precision, "split_weights", faulty)
+    weights = np.sign(normal(DEPTH, COLUMNS))
+    with pytest.raises(opwright.MismatchError, match=f"on {engine}"):
+        opwright.rewrite(layer(weights), fuse=True, precision=16, inputs={"x": weights.T[:4]})
+
+
+def test_the_command_takes_the_option(tmp_path):
+    onnx.save(layer(), tmp_path / "in.onnx")
+    rewrite = ("rewrite", "in.onnx", "-o", "out.onnx")
+    assert "relative RMS" in cli(*rewrite, "--fuse", "--precision", 16, cwd=tmp_path).stdout
+    assert op_types(tmp_path / "out.onnx") == ["Linear16"]
+    for options in (("--precision", 16), ("--fuse", "--precision", 8)):
+        refusal = cli(*rewrite, *options, cwd=tmp_path)
+        assert (refusal.returncode, "--precision" in refusal.stderr) == (2, True)
