@@ -3,9 +3,7 @@
 import functools
 import importlib
 import pkgutil
-from collections import Counter
 
-from opwright.models.errors import DefinitionError
 from opwright.ops import catalog
 from opwright.rewrites.engine.rule import Rule, users_rules
 
@@ -16,11 +14,7 @@ _PACKAGES = ("recognize", "fuse", "lower")
 def all_rules() -> tuple[Rule, ...]:
     """Users' come first, so that they are tried before a built-in one of the same order."""
     built_in = _built_in_rules()
-    rules = (*users_rules.values(), *built_in)
-    for name, count in Counter(rule.name for rule in rules if users_rules).most_common(1):
-        if count > 1:
-            raise DefinitionError(f"there are two rules called {name}; rename your function")
-    return rules
+    return (*users_rules.values(), *built_in)
 
 
 @functools.cache

@@ -71,7 +71,13 @@ def test_a_rule_that_declines_is_reported():
 
 
 def fold_if(g, node):
-    return None
+    return g.Mul(node.inputs[0], 2)
+
+
+def test_a_rule_may_have_the_name_of_a_built_in_one():
+    """Or a release that adds a rule would break users' files."""
+    opwright.rule(opwright.Stage.RECOGNIZE, "Add")(fold_if)
+    assert op_types(opwright.rewrite(parse(DOUBLING))) == ["Mul"]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +85,6 @@ def fold_if(g, node):
     [
         (lambda g, node: 1 / 0, "failed on the Add node.*ZeroDivisionError"),
         (lambda g, node: [np.ones(3)], "must return values of the graph, not ndarray"),
-        (fold_if, "two rules called fold-if"),
     ],
 )
 def test_a_mistake_in_a_rule_is_named(function, message):

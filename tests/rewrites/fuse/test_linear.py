@@ -1,4 +1,4 @@
-"""Products with constant weights, in a model that has attention. The oracle is float64 NumPy."""
+"""Products with constant weights. The oracle is float64 NumPy."""
 
 import numpy as np
 import onnx
@@ -60,11 +60,15 @@ def test_weights_in_a_data_file_stay_there_as_they_are(tmp_path):
     assert_same(opwright.InferenceSession(path).run(None, feeds), expected, 1e-5)
 
 
-def test_other_products_and_other_models_are_left_alone():
-    scaled = model_of("y = Gemm<alpha = 2.0>(x, w, b)")
+def test_a_model_with_no_attention_gets_linear_too():
     without_attention = model_of("y = MatMul(x, w)", "attended = Neg(t)")
+    assert "Linear" in op_types(opwright.rewrite(without_attention, fuse=True))
+
+
+def test_other_products_are_left_alone():
+    scaled = model_of("y = Gemm<alpha = 2.0>(x, w, b)")
     foldable = model_of("u = Relu(wt)  c = MatMul(u, w)  y = MatMul(r, c)")
-    for model in (scaled, without_attention, foldable):
+    for model in (scaled, foldable):
         assert "Linear" not in op_types(opwright.rewrite(model, fuse=True, verify=False))
 
 
