@@ -17,6 +17,7 @@ from opwright.rewrites.engine.rule import GraphPass, Stage
 from opwright.rewrites.fuse.attention.logits import SOFTMAX_OP
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
 from opwright.rewrites.fuse.padding.packing import skip_padded_rows
+from opwright.rewrites.lower.standard.quantize import dequantize_weights_too
 from opwright.rewrites.recognize.aten.quantized import QUANTIZING_OPS
 from opwright.rewrites.repairs import annotations
 from opwright.rewrites.targets import Target
@@ -61,6 +62,7 @@ PASSES = (
     Pass(skip_padded_rows, _has_fused_attention),
     Pass(Stage.REDUCE_PRECISION, _allows_16_bits),
     Pass(Stage.LOWER, _fuses),
+    Pass(dequantize_weights_too),
     Pass(Stage.WIDEN, _fuses),
     Pass(stored_bodies.store),
 )

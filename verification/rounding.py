@@ -109,7 +109,11 @@ def with_noise(model: ir.Model, tolerance: Tolerance, seeds: Iterator[int]) -> i
         if is_tensor(value) and value.const_value is None
         if (dtype := element_type(value)) is not None and dtype in TOLERANCES
     }
+    scales = [(node, at) for node in all_nodes(noisy) for at in _scales_of_integer_kernel(node)]
     facts.restore()
+    for node, position in scales:
+        amplitude = _WIDE_ULPS * float(np.finfo(np.float32).eps)
+        _add_noise(_own_copy(node, position, next(seeds)), dtypes.FLOAT32, amplitude, next(seeds))
     for value, dtype in values.items():
         computed = tolerance.computed_as(dtype)
         ulps = _HALF_ULPS if computed.itemsize == 2 else _WIDE_ULPS
@@ -126,6 +130,23 @@ def _inexact_values(node: ir.Node) -> list[ir.Value]:
     # The error of a sum is that of its terms, however small the sum itself turns out.
     terms = [] if node.op_type in _READING_MASKS else filter(None, node.inputs[:1])
     return [*terms, *node.outputs]
+
+
+def _scales_of_integer_kernel(node: ir.Node) -> list[int]:
+    """Such a kernel rounds floats that the graph never shows. Noise in its scales moves them."""
+    if not node.op_type.startswith(("QLinear", "QGemm")):
+        return []
+    # QLinearSoftmax truncates the inverse of its result's scale, so noise there would be large.
+    inputs = node.inputs[:2] if node.op_type == "QLinearSoftmax" else node.inputs
+    return [at for at, each in enumerate(inputs) if element_type(each) == dtypes.FLOAT32]
+
+
+def _own_copy(node: ir.Node, position: int, number: int) -> ir.Value:
+    """Noise would cancel in a scale that an input shares with the result."""
+    copy = ir.Value(name=f"noise#{number}")
+    node.prepend(ir.node("Identity", [node.inputs[position]], outputs=[copy], name=copy.name))
+    node.replace_input_with(position, copy)
+    return copy
 
 
 def _add_noise(value: ir.Value, dtype: DType, amplitude: float, seed: int) -> None:

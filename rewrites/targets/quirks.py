@@ -91,6 +91,14 @@ def _pads_quantized_values(node: ir.Node) -> bool:
     return (zero := constant_of(_input(source, 2))) is None or bool(zero.any())
 
 
+def _is_in_a_sixteen_bit_pair(node: ir.Node) -> bool:
+    integers = node.outputs[0] if node.op_type == "QuantizeLinear" else _input(node, 0)
+    if integers is None or integers.dtype not in (ir.DataType.INT16, ir.DataType.UINT16):
+        return False
+    is_dequantized = "DequantizeLinear" in map(op_name, integers.consumers())
+    return is_dequantized and made_by(integers, "QuantizeLinear") is not None
+
+
 def _has_several_scales(node: ir.Node) -> bool:
     scales = (_input(node, position) for position in (1, 4, 6))
     return any(_rank(each) and shape_of(each) != (1,) for each in scales if each)
@@ -217,6 +225,12 @@ QUIRKS = (
         ("Attention",),
         _gives_causal_scores,
         wrong_result("OpenVINO gives wrong masked scores when attention is causal"),
+    ),
+    Quirk(
+        "openvino",
+        ("DequantizeLinear", "QuantizeLinear"),
+        _is_in_a_sixteen_bit_pair,
+        wrong_result("OpenVINO drops a 16-bit QDQ pair, and with it the clipping to its range"),
     ),
     Quirk(
         "openvino",

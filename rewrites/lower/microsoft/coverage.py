@@ -98,6 +98,7 @@ COVERAGE = {
     "BiasAdd": Coverage("X bias skip", "Y"),
     "BiasGelu": Coverage("A B", "C"),
     "BiasSplitGelu": Coverage("X bias", "Y"),
+    "CDist": Coverage("A B", "C", choices={"metric": ("sqeuclidean", "euclidean")}),
     "DequantizeLinear": Coverage("x x_scale x_zero_point", "y", {"axis": None}),
     "DynamicQuantizeMatMul": Coverage("A B b_scale b_zero_point bias", "Y"),
     "EmbedLayerNormalization": Coverage(
@@ -119,6 +120,10 @@ COVERAGE = {
     ),
     "FusedMatMul": Coverage(
         "A B", "Y", {"alpha": 1}, _TRANSPOSES | {"transBatchA": _FLAG, "transBatchB": _FLAG}
+    ),
+    "GatedAdd": Coverage("X Y gate", "output"),
+    "GatedRMSNorm": Coverage(
+        "X scale gate", "Y", {"epsilon": 1e-5}, {"activation": ("silu", "swish", "sigmoid")}
     ),
     "GatherBlockQuantized": Coverage(
         "data indices scales zero_points",
@@ -253,6 +258,7 @@ COVERAGE = {
         {"num_heads": 0, "rotary_embedding_dim": 0},
         {"interleaved": _FLAG, "is_packed_batching": _OFF, "scale": (1,)},
     ),
+    "ScaledSiLU": Coverage("X scale", "Y", {"alpha": 1.0}),
     "SkipGroupNorm": Coverage("X gamma beta skip bias", "Y S", _GROUPS, {"channels_last": (1, 0)}),
     "SkipLayerNormalization": Coverage("input skip gamma beta bias", _SKIP_OUTPUTS, _EPSILON),
     "SkipSimplifiedLayerNormalization": Coverage("input skip gamma bias", _SKIP_OUTPUTS, _EPSILON),

@@ -3,7 +3,7 @@
 Every form here gives the same bits as the nodes that it replaces.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ from opwright.graph.builder import Decline, Value
 from opwright.graph.matching import made_by, operands
 from opwright.models import dtypes
 from opwright.models.dtypes import Array, DType
-from opwright.models.graphs import attribute_values
-from opwright.rewrites.engine.rule import Order, Replacement, Site, Stage, rule
+from opwright.models.graphs import attribute_values, op_name
+from opwright.rewrites.engine.editing import RULE_KEY
+from opwright.rewrites.engine.rule import Order, Replacement, Site, Stage, graph_pass, rule
 from opwright.rewrites.lower.quantization import (
     along_axis,
     as_float,
@@ -88,7 +89,7 @@ def restate_quantized(g: Site, node: ir.Node) -> Replacement:
 @rule(Stage.LOWER, "DequantizeLinear", order=Order.LATE)
 def dequantize_as_arithmetic(g: Site, node: ir.Node) -> Replacement:
     """Dequantise with Cast, Sub and Mul. Constant integers under 8 bits are stored in 8."""
-    (x,), (scale, zero) = operands(node, 1), grid_at(node, 1)
+    x, scale = operands(node, 2)
     if older_opset_that_runs(node, g.target, g.facts):
         return None  # which keeps the weights small and the model's QDQ pairs whole
     if g.dtype(scale) not in dtypes.FLOATS:
@@ -99,9 +100,35 @@ def dequantize_as_arithmetic(g: Site, node: ir.Node) -> Replacement:
         g.warn(f"{g.target.name} takes no exact form of this QDQ pair, so it is computed in floats")
     else:
         steps = _to_floats(g, x)
-    if zero is not None and ((zeros := g.constant(zero)) is None or zeros.any()):
-        steps = g.Sub(steps, _for_each_element(g, node, zero))
-    return g.cast(g.Mul(steps, _for_each_element(g, node, scale)), g.dtype(node.outputs[0]))
+    return _scaled(g, node, steps)
+
+
+def _weights_of_float_products(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Each DequantizeLinear of the weights of a product whose activations lost their QDQ pair."""
+    for node in graph:
+        if op_name(node) in ("Gemm", "MatMul") and len(node.inputs) > 1:
+            activations, weights = (
+                made_by(node.inputs[0], "Mul"),
+                made_by(node.inputs[1], "DequantizeLinear"),
+            )
+            written_by = activations and activations.metadata_props.get(RULE_KEY)
+            if weights and written_by == dequantize_as_arithmetic.name:
+                yield weights
+
+
+@graph_pass(lambda graph: next(_weights_of_float_products(graph), None))
+def dequantize_weights_too(g: Site, start: ir.Node) -> Mapping[Value, Value]:
+    """Write a product's weights as arithmetic too, once its activations' QDQ pair is.
+
+    onnxruntime would take the product for one with only quantized weights, and round its
+    activations to 8 bits on a grid of its own.
+    """
+    replacements = {}
+    for node in dict.fromkeys(_weights_of_float_products(g.facts.model.graph)):
+        replacements[node.outputs[0]] = _scaled(g, node, as_float(g, operands(node, 1)[0]))
+    if any(g.target.objection(node, g.facts) for node in g.nodes):
+        raise Decline(f"{g.target.name} cannot cast the weights")
+    return replacements
 
 
 @rule(Stage.LOWER, "QuantizeLinear", order=Order.LATE)
@@ -138,6 +165,14 @@ def count_padding_after_pooling(g: Site, node: ir.Node) -> Replacement:
     sizes = (g.size(x, axis) for axis in range(2, g.rank(x)))
     ones = g.Expand(g.const(1, g.dtype(x)), g.Concat([1, 1], *sizes, axis=0))
     return g.Mul(means, _copy(g, node, ones)) if _is_accepted(g, means) else None
+
+
+def _scaled(g: Site, node: ir.Node, steps: Value) -> Value:
+    """The result of a DequantizeLinear, given its integers in float32."""
+    scale, zero = grid_at(node, 1)
+    if zero is not None and ((zeros := g.constant(zero)) is None or zeros.any()):
+        steps = g.Sub(steps, _for_each_element(g, node, zero))
+    return g.cast(g.Mul(steps, _for_each_element(g, node, scale)), g.dtype(node.outputs[0]))
 
 
 def _rounded(g: Site, quantize: ir.Node) -> Value:

@@ -7,7 +7,7 @@ from onnx import helper
 import opwright
 from tests.rewrites.lower.quantized_nodes import assert_within_a_step, grid, integers, weights
 from tests.rewrites.lower.single_node import Stored, normal, run_openvino, single_node
-from tests.support import run_stock
+from tests.support import assert_same, parse, run_stock
 
 pytestmark = pytest.mark.slow
 TYPES = [(np.uint8, np.uint8), (np.uint8, np.int8), (np.int8, np.int8)]
@@ -69,3 +69,14 @@ def test_average_pool_that_counts_its_padding(dtype):
     window = {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1], "count_include_pad": 1}
     # Without the rewrite, the borders are dozens of steps off.
     assert_matches("com.microsoft::QLinearAveragePool", inputs, share=0.5, **window)
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "int16"])
+def test_a_sixteen_bit_pair_still_clips(dtype):
+    text = f"""g (float[4, 64] x) => (float[4, 64] y) <float s = {{1e-5}}, {dtype} z = {{900}}> {{
+        q = QuantizeLinear(x, s, z)
+        d = DequantizeLinear(q, s, z)
+        y = Neg(d) }}"""
+    model, feeds = parse(text, 21), {"x": normal(4, 64)}
+    proto = opwright.rewrite(model, "openvino").to_proto()
+    assert_same(run_openvino(proto, feeds), run_stock(model, feeds), 2e-5)

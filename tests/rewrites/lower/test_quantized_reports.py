@@ -30,5 +30,5 @@ def test_is_mended_and_matches(target, name):
 def test_a_symmetric_target_gets_neither_zero_points_nor_int32_biases():
     result = opwright.rewrite(CASES / "reports/qdq_asymmetric_int32_bias/model.onnx", "tensorrt")
     kept = [node for node in result.model.graph if node.op_type.endswith("uantizeLinear")]
-    assert [node.inputs[0].name for node in kept] == [f"w{each}_quantized" for each in (1, 2, 3)]
+    assert [node.inputs[0].name for node in kept] == [f"w{each}_quantized" for each in (1, 2)]
     assert "no exact form of this QDQ pair" in result.report.warnings[0]

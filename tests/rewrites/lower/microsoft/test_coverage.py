@@ -1,21 +1,26 @@
 """The table of what the lowerings handle, against onnxruntime's own schemas."""
 
+import re
+
 import onnx
 import onnx_ir as ir
 import pytest
 from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 from opwright.graph.builder import Decline
+from opwright.models.providers import CPU_PROVIDER
 from opwright.rewrites.engine.discovery import all_rules
 from opwright.rewrites.engine.rule import Stage
 from opwright.rewrites.lower.microsoft.coverage import COVERAGE, DOMAIN, REQUIRED
+from opwright.rewrites.targets.onnxruntime_cpu import registry
+from tests.support import ROOT
 
 SCHEMAS = {each.name: each for each in get_all_operator_schema() if each.domain == DOMAIN}
 RULES = {
     root.removeprefix(f"{DOMAIN}::"): rule
     for rule in all_rules()
     for root in rule.roots
-    if rule.stage is Stage.LOWER and root.startswith(DOMAIN)
+    if rule.stage is Stage.LOWER and root.startswith(f"{DOMAIN}::")
 }
 
 
@@ -60,3 +65,14 @@ def test_the_rest_of_the_schema_and_any_later_addition_is_declined(op):
         assert_declined(f"{name} is not supported", attributes=required | {name: 77})
     for name in required:
         assert_declined(f"lacks its attribute {name}", attributes=required | {name: None})
+
+
+def test_the_manual_lists_every_op_and_which_are_not_lowered():
+    page = (ROOT / "docs/lowering.md").read_text()
+    covered, _, rest = page.partition("### Ops that are not lowered")
+    rows = re.findall(r"^\| [^|]+ \| ([^|]+) \| [^|]+ \|$", rest.partition("\n#")[0], re.MULTILINE)
+    listed = {op for row in rows[1:] for op in row.split(", ")}
+    with_kernel = {op for domain, op in registry(CPU_PROVIDER) if domain == DOMAIN}
+    # An older onnxruntime lacks some of the listed ops.
+    assert listed & SCHEMAS.keys() == with_kernel - RULES.keys()
+    assert RULES.keys() <= set(re.findall(r"\w+", covered))

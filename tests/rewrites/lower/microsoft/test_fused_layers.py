@@ -96,21 +96,3 @@ def test_bias_add():
     torch = pytest.importorskip("torch")
     inputs = [normal(2, 3, 4), normal(4), normal(2, 3, 4)]
     assert_matches_torch("BiasAdd", inputs, [sum(map(torch.from_numpy, inputs))])
-
-
-@pytest.mark.parametrize(
-    ("op", "inputs", "attributes"),
-    [
-        ("ExpandDims", [normal(2, 3), Stored(np.int32(-2))], {}),
-        ("GatherND", [normal(2, 3), Stored(np.int32([[1], [0]]))], {}),
-        ("GridSample", [normal(1, 2, 4, 4), normal(1, 3, 3, 2)], {}),
-        ("GridSample", [normal(1, 2, 4, 4), normal(1, 3, 3, 2)], {"mode": "bicubic"}),
-        ("Pad", [normal(2, 3), Stored(np.int64([1, 0, 0, 2])), Stored(normal(1))], {}),
-        ("Pad", [normal(2, 3), Stored(np.int64([[1, 0, 0, 2]]))], {"mode": "reflect"}),
-        ("Range", [np.array(2), np.array(9)], {}),
-        ("Range", [np.float32([2]), np.float32([-9]), np.float32([-2])], {}),
-        ("Trilu", [normal(3, 4), np.array([1])], {"upper": 0}),
-    ],
-)
-def test_namesakes_of_standard_ops(op, inputs, attributes):
-    assert_lowers(op, inputs, **attributes)

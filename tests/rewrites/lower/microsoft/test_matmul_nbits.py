@@ -70,3 +70,11 @@ def test_weights_in_a_data_file(tmp_path):
     onnx.save(model, tmp_path / "in.onnx", save_as_external_data=True, size_threshold=64)
     opwright.rewrite(tmp_path / "in.onnx").save(tmp_path / "out.onnx")
     assert_same(run_stock(tmp_path / "out.onnx", feeds), expected, 1e-4)
+
+
+@pytest.mark.parametrize(("level", "cost"), [(0, "slower"), (4, "8-bit activations")])
+def test_the_report_says_what_the_standard_form_costs(level, cost):
+    model, _ = quantised(accuracy_level=level)
+    (warning,) = opwright.rewrite(model, verify=False).report.warnings
+    assert cost in warning
+    assert not opwright.rewrite(model, "cpu", verify=False).report.warnings

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 import pytest
+from onnx import numpy_helper
 
 import opwright
 from opwright.models.errors import IllegalModelError
@@ -150,6 +151,16 @@ def test_weights_for_a_symmetric_target(codes, zeros, stays_quantized):
 def test_a_sixteen_bit_pair():
     model, feeds = pair("uint16", 9, is_flattened=False), {"x": normal(4, 64)}
     assert_same(run_stock(opwright.rewrite(model, "tensorrt"), feeds), run_stock(model, feeds))
+
+
+def test_onnxruntime_does_not_round_the_floats_of_a_former_pair_again():
+    model = pair("uint8", 3, is_flattened=False)
+    product = parse("g () => () { w = DequantizeLinear(codes, s) \n out = MatMul(y, w) }")
+    model.graph.node.extend(product.graph.node)
+    model.graph.initializer.append(numpy_helper.from_array(integers(np.int8, 64, 64), "codes"))
+    model.graph.output[0].name, feeds = "out", {"x": normal(4, 64)}
+    result = opwright.rewrite(model, "tensorrt")
+    assert_same(run_stock(result, feeds), run_unoptimised(model, feeds), 2e-5)
 
 
 def test_integers_that_are_no_part_of_a_pair():
