@@ -67,7 +67,7 @@ def microsoft_quantized_attention(g: Site, node: ir.Node, given: Attributes) -> 
 @lowering("QEmbedLayerNormalization")
 def microsoft_quantized_embed_norm(g: Site, node: ir.Node, given: Attributes) -> Replacement:
     """Write QEmbedLayerNormalization as EmbedLayerNormalization of dequantized tables."""
-    ids, segment_ids, *tables, mask = node.inputs[:8]
+    ids, segment_ids, *tables, mask = optional_inputs(node, 0, 18)[:8]
     floats = [
         table and dequantized(g, table, grid_at(node, 8 + index, 13 + index))
         for index, table in enumerate(tables)

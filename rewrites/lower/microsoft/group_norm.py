@@ -47,6 +47,8 @@ def microsoft_group_norm(g: Site, node: ir.Node, given: Attributes) -> Replaceme
     is_last, groups, dtype = given["channels_last"], given["groups"], g.dtype(narrow)
     if given["activation"] not in (0, 1) or groups < 1:
         raise Decline("its activation or its number of groups is not supported")
+    if g.rank(narrow) != 4:
+        raise Decline("its input is not of rank 4")
     x = widened(g, narrow)
     rank, channel_axis = g.rank(x), -1 if is_last else 1
     if skip is not None and g.rank(skip) == 2:

@@ -22,7 +22,7 @@ def microsoft_matmul_bnb4(g: Site, node: ir.Node, given: Attributes) -> Replacem
     """Write MatMulBnb4 as a Gather of levels and a MatMul, keeping the weights packed."""
     x, packed, scales = operands(node, 3)
     depth, width, block = given["K"], given["N"], given["block_size"]
-    if block <= 0 or given["quant_type"] not in range(len(_LEVELS)):
+    if block < 2 or given["quant_type"] not in range(len(_LEVELS)):
         raise Decline("its block_size or quant_type is not supported")
     levels, every_byte = _LEVELS[given["quant_type"]], np.arange(256)
     pairs = np.stack([levels[every_byte >> 4], levels[every_byte & 15]], 1).astype(g.dtype(x))

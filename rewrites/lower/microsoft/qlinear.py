@@ -21,7 +21,7 @@ _MORE_WIDTHS = 21
 
 def _floats(g: Site, node: ir.Node, position: int) -> Value:
     """An input that is followed by its scale and zero point."""
-    if (x := node.inputs[position]) is None:
+    if position >= len(node.inputs) or (x := node.inputs[position]) is None:
         raise Decline(f"it lacks its input {position}")
     return dequantized(g, x, grid_at(node, position + 1))
 
@@ -63,6 +63,8 @@ def microsoft_qlinear_activation(g: Site, node: ir.Node, given: Attributes) -> R
 def microsoft_qlinear_softmax(g: Site, node: ir.Node, given: Attributes) -> Replacement:
     """Write QLinearSoftmax in QDQ form."""
     x, (scale, zero) = _floats(g, node, 0), grid_at(node, 3)
+    if not g.rank(x):
+        raise Decline("its input has no axis")
     axis = given["axis"] % g.rank(x)
     if axis == g.rank(x) - 1:
         y = g.Softmax(x, axis=axis)

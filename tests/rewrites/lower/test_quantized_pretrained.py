@@ -1,15 +1,19 @@
 """Pretrained models in each form of onnxruntime's quantizer. `pytest -s` prints the figures."""
 
 import importlib.util
+import itertools
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import opwright
 from opwright.models.runners import OnnxRuntimeRunner
 from opwright.tools.mutants.subjects import SUBJECTS
 from opwright.tools.targets.runtimes import RUNTIMES
+from opwright.verification.difference import Tolerance
+from opwright.verification.rounding import with_noise
 from tests.rewrites.lower.quantized_models import FORMS, input_sets, quantized
 
 pytestmark = pytest.mark.slow
@@ -45,8 +49,12 @@ def test_stays_small_and_as_near_the_float_model(target, name, form):
     floats = first_outputs(onnx.load(SUBJECTS[name].path()), "portable", sets)
     before = relative_errors(first_outputs(original, "portable", sets), floats)
     after = relative_errors(first_outputs(proto, target, sets), floats)
+    # The noise is how far the original's error on one input moves when its last bits change.
+    noisy = ir.to_proto(with_noise(ir.load(path), Tolerance(), itertools.count(1)))
+    moved = relative_errors(first_outputs(noisy, "portable", sets), floats) - before
+    noise = np.sqrt(np.mean(moved**2))
     growth = proto.ByteSize() / original.ByteSize() - 1
     print(f"{name} {form} {target}: {growth:+.1%}", end=" ")
-    print(f"{before.mean():.3f} ± {before.std():.3f} becomes {after.mean():.3f}")
+    print(f"{before.mean():.3f} ± {noise:.3f} becomes {after.mean():.3f}")
     assert growth <= 0.1
-    assert after.mean() <= before.mean() + before.std()
+    assert after.mean() <= before.mean() + noise

@@ -7,12 +7,15 @@ import onnx_ir as ir
 import pytest
 from onnxruntime.capi._pybind_state import get_all_operator_schema
 
+import opwright
 from opwright.graph.builder import Decline
+from opwright.models.errors import IllegalModelError
 from opwright.models.providers import CPU_PROVIDER
 from opwright.rewrites.engine.discovery import all_rules
 from opwright.rewrites.engine.rule import Stage
 from opwright.rewrites.lower.microsoft.coverage import COVERAGE, DOMAIN, REQUIRED
 from opwright.rewrites.targets.onnxruntime_cpu import registry
+from tests.rewrites.lower.single_node import normal, single_node
 from tests.support import ROOT
 
 SCHEMAS = {each.name: each for each in get_all_operator_schema() if each.domain == DOMAIN}
@@ -76,3 +79,10 @@ def test_the_manual_lists_every_op_and_which_are_not_lowered():
     # An older onnxruntime lacks some of the listed ops.
     assert listed & SCHEMAS.keys() == with_kernel - RULES.keys()
     assert RULES.keys() <= set(re.findall(r"\w+", covered))
+
+
+@pytest.mark.parametrize("op", RULES)
+def test_a_node_with_too_few_inputs_is_refused(op):
+    model, _ = single_node(f"{DOMAIN}::{op}", [None, normal(2, 2)])
+    with pytest.raises(IllegalModelError):
+        opwright.rewrite(model, verify=False)
