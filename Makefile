@@ -8,11 +8,11 @@ export ORT_DISABLE_TELEMETRY := 1
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/has-base: pyproject.toml ops/bridge/entry.c | $(BIN)/python
+$(VENV)/has-base: pyproject.toml ops/bridge/shim.c | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-$(VENV)/has-%: pyproject.toml ops/bridge/entry.c | $(BIN)/python
+$(VENV)/has-%: pyproject.toml ops/bridge/shim.c | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@
 

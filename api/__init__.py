@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from opwright.building import build as build
     from opwright.exporting import export_paddle as export_paddle
     from opwright.exporting import export_torch as export_torch
     from opwright.graph.builder import Decline as Decline
@@ -38,6 +39,7 @@ _HOMES = {
     "Scalar": "ops.record",
     "Stage": "rewrites.engine.rule",
     "UnverifiedError": "models.errors",
+    "build": "building",
     "check": "legality",
     "check_op": "op_check",
     "define_op": "ops.define",

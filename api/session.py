@@ -9,9 +9,15 @@ import onnxruntime
 from opwright.models.errors import RunError
 from opwright.models.extensions import EXTENSIONS_DOMAIN, register_extensions
 from opwright.models.providers import CUDA_PROVIDER
-from opwright.ops.bridge.registration import register
+from opwright.ops.bridge.registration import register, why_no_kernels
 
-__all__ = ["EXTENSIONS_DOMAIN", "InferenceSession", "register", "register_extensions"]
+__all__ = [
+    "EXTENSIONS_DOMAIN",
+    "InferenceSession",
+    "register",
+    "register_extensions",
+    "why_no_kernels",
+]
 
 
 class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]

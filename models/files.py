@@ -27,7 +27,7 @@ def check_replaceable(path: Path) -> None:
 
 def publish(scratch: Path, path: Path) -> None:
     """Give a finished file its final name."""
-    with scratch.open("rb") as file:
+    with scratch.open("r+b") as file:  # Windows syncs only a file that is open for writing
         os.fsync(file.fileno())
     if path.exists():
         shutil.copymode(path, scratch)

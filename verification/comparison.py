@@ -16,6 +16,7 @@ from opwright.models.graphs import all_nodes, required_inputs
 from opwright.models.inputs import conform
 from opwright.models.runners import Runner
 from opwright.ops import catalog
+from opwright.session import why_no_kernels
 from opwright.verification import locating, running
 from opwright.verification.difference import (
     Errors,
@@ -146,6 +147,9 @@ class Comparison:
         return _Truth(self.original, running.node_by_node(self._mended, is_lenient=True))
 
     def _open_other(self, must_load: bool) -> None:
+        if (reason := why_no_kernels()) and running.has_custom_ops(self.other):
+            self._remarks[f"the kernels were not run ({reason})"] = None
+            must_load = must_load and running.has_bodies(self.other)
         for engine in running.users_engines(self.other):
             try:
                 self._candidates[engine] = engine.open(self.other)

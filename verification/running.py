@@ -36,7 +36,7 @@ def open_runner(
     model: ir.Model, with_kernels: bool = True, timeout_seconds: float | None = _SECONDS_PER_RUN
 ) -> runners.OnnxRuntimeRunner:
     options = runners.quiet_options()
-    if with_kernels:
+    if with_kernels and has_custom_ops(model):
         session.register(options)
     if session.EXTENSIONS_DOMAIN in model.opset_imports:
         session.register_extensions(options)
@@ -59,11 +59,17 @@ def has_custom_ops(model: ir.Model) -> bool:
     return any(catalog.find(node.domain, node.op_type) for node in all_nodes(model))
 
 
+def has_bodies(model: ir.Model) -> bool:
+    """Whether each custom node has a stored decomposition."""
+    custom = [node for node in all_nodes(model) if catalog.find(node.domain, node.op_type)]
+    return all(node.op_identifier() in model.functions for node in custom)
+
+
 def users_engines(model: ir.Model) -> list[Engine]:
     """Each way in which a user may run the model."""
-    custom = [node for node in all_nodes(model) if catalog.find(node.domain, node.op_type)]
-    has_bodies = all(node.op_identifier() in model.functions for node in custom)
-    return [KERNELS] * bool(custom) + [STOCK] * has_bodies
+    if session.why_no_kernels():
+        return [STOCK]
+    return [KERNELS] * has_custom_ops(model) + [STOCK] * has_bodies(model)
 
 
 def mended_faults(original: ir.Model, other: ir.Model) -> dict[str, str]:

@@ -1,1 +1,1 @@
-"""Registering ops with onnxruntime, and giving each node of a session its kernel."""
+"""Registering ops with onnxruntime, in this process or from a library that needs no Python."""

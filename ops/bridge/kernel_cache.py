@@ -13,7 +13,7 @@ import os
 import threading
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import platformdirs
 
@@ -21,20 +21,29 @@ from opwright.models import files
 from opwright.models.errors import DefinitionError
 from opwright.ops.bridge.fingerprint import fingerprint
 from opwright.ops.machine import machine_code
-from opwright.ops.machine.abi import SYMBOL
+from opwright.ops.machine.machines import Machine, host, tuned_for
 from opwright.ops.machine.variants import Variant
 from opwright.ops.record import Binding, Op
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _addresses: dict[tuple[Op, Variant], int] = {}
 _lock = threading.Lock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 def folder() -> Path:
     return Path(os.environ.get("OPWRIGHT_CACHE_DIR") or platformdirs.user_cache_dir("opwright"))
+
+
+class Compiled(NamedTuple):
+    symbol: str
+    code: bytes
+    """An object file that exports `symbol`."""
+    is_relocatable: bool = True
+    """False if it holds addresses of this process, and so is of no use to another."""
 
 
 def address(
@@ -44,8 +53,9 @@ def address(
     variant = Variant.of(op, binding, present, keywords)
     with _lock:
         if (op, variant) not in _addresses:
+            symbol, code, _ = compiled(op, variant, host())
             try:
-                _addresses[op, variant] = machine_code.load(_object_code(op, variant), SYMBOL)
+                _addresses[op, variant] = machine_code.load(code, symbol)
             except RuntimeError as error:
                 raise DefinitionError(
                     f"its kernel calls something outside the C library: {error}"
@@ -53,9 +63,38 @@ def address(
         return _addresses[op, variant]
 
 
+def is_built_in(op: Op) -> bool:
+    return isinstance(op.cpu, str) and op.reference.__module__.startswith("opwright.ops.")
+
+
+def stored(op: Op, variant: Variant, machine: Machine) -> Compiled | None:
+    return _read(*_path_and_symbol(op, variant, machine))
+
+
+def compiled(op: Op, variant: Variant, machine: Machine) -> Compiled:
+    """From the disk, or else compiled now and stored there."""
+    path, symbol = _path_and_symbol(op, variant, machine)
+    if found := _read(path, symbol):
+        return found
+    from opwright.ops.kernel import entry
+
+    assert machine == tuned_for() or not is_built_in(op)
+    source, is_relocatable = entry.llvm_source(op.cpu_kernel(), variant)
+    if machine != tuned_for() and "@llvm.x86." in source:  # LLVM would end the process
+        raise DefinitionError("its kernel uses instructions that only some CPUs have")
+    code = machine_code.assemble(source, machine, symbol)
+    # A cache that cannot be written only costs the next process the same compilation.
+    with contextlib.suppress(OSError):
+        if is_relocatable:
+            folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            with files.replacing(path) as scratch:
+                scratch.write_bytes(_checksum(path, code) + code)
+    return Compiled(symbol, code, is_relocatable)
+
+
 @functools.cache
 def _environment() -> tuple[object, ...]:
-    """What every kernel depends on: this package's ops, the toolchain and the machine."""
+    """What every kernel depends on: this package's ops and the toolchain."""
     sources = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         sources.update(path.read_bytes())
@@ -63,33 +102,24 @@ def _environment() -> tuple[object, ...]:
         sources.hexdigest(),
         [importlib.metadata.version(package) for package in ("llvmlite", "numba")],
         os.environ.get("NUMBA_BOUNDSCHECK"),
-        machine_code.host(),
-        machine_code.last_cache_bytes(),
     )
 
 
-def _object_code(op: Op, variant: Variant) -> bytes:
+def _path_and_symbol(op: Op, variant: Variant, machine: Machine) -> tuple[Path, str]:
     # A built-in kernel is known by its name, so a warm cache never has to import Numba.
-    is_built_in = isinstance(op.cpu, str) and op.cpu.startswith("opwright.ops.")
-    identity = op.cpu if is_built_in else fingerprint(op.cpu_kernel())
-    key = hashlib.sha256(repr((identity, variant, _environment())).encode())
-    path = folder() / f"{op.name}-{key.hexdigest()[:32]}.kernel"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        code = stored[_CHECKSUM_BYTES:]
-        if stored[:_CHECKSUM_BYTES] == _checksum(path, code):
-            return code
-    from opwright.ops.kernel import entry
+    identity = op.cpu if is_built_in(op) else (fingerprint(op.cpu_kernel()), tuned_for())
+    key = hashlib.sha256(repr((identity, variant, machine, _environment())).encode())
+    digits = key.hexdigest()[:32]
+    return folder() / f"{op.name}-{digits}.kernel", f"opwright_{digits}"
 
-    source, is_relocatable = entry.llvm_source(op.cpu_kernel(), variant)
-    code = machine_code.assemble(source, SYMBOL)
-    # A cache that cannot be written only costs the next process the same compilation.
+
+def _read(path: Path, symbol: str) -> Compiled | None:
     with contextlib.suppress(OSError):
-        if is_relocatable:
-            folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-            with files.replacing(path) as scratch:
-                scratch.write_bytes(_checksum(path, code) + code)
-    return code
+        contents = path.read_bytes()
+        code = contents[_CHECKSUM_BYTES:]
+        if contents[:_CHECKSUM_BYTES] == _checksum(path, code):
+            return Compiled(symbol, code)
+    return None
 
 
 def _checksum(path: Path, code: bytes) -> bytes:

@@ -1,8 +1,7 @@
-"""What each node of a session gets: its kernel, its attributes and a way to report a failure."""
+"""Providing a node's kernel when a session in this process asks for it."""
 
 import ctypes
 import functools
-import pickle
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -10,25 +9,10 @@ import numpy as np
 
 from opwright.models.providers import CPU_PROVIDER
 from opwright.ops.bridge import numpy_kernels
-from opwright.ops.bridge.c_api import Api, callback, libc
-from opwright.ops.machine.abi import Failure, Slot, State
-from opwright.ops.record import Binding, Op
-
-_DISPATCHER = """
-define ptr @dispatch(ptr %state, ptr %context) {
-  %compute = load ptr, ptr %state
-  %status = tail call ptr %compute(ptr %state, ptr %context)
-  ret ptr %status
-}
-"""
-
-
-@functools.cache
-def dispatcher() -> int:
-    """A native function that jumps to the kernel named by a node's state."""
-    from opwright.ops.machine import machine_code
-
-    return machine_code.load(machine_code.assemble(_DISPATCHER, "dispatch"), "dispatch")
+from opwright.ops.bridge.c_api import Api, api_at, callback
+from opwright.ops.bridge.table import element_type
+from opwright.ops.machine.abi import State
+from opwright.ops.record import NUM_OUTPUTS, Attribute, Binding, Op
 
 
 def cpu_address(
@@ -55,60 +39,43 @@ class Provider(NamedTuple):
 CPU = Provider(CPU_PROVIDER, lambda op: True, lambda op: (), cpu_address)
 
 
-def create_state(api: Api, provider: Provider, op: Op, binding: Binding, info: int) -> int:
-    """Compile or load the node's kernel, and return its `State`, which `free` releases."""
-    given = {attribute.name: api.attribute(info, attribute) for attribute in op.attributes}
-    keywords = op.keywords(given, api.fetch(Slot.KernelInfo_GetOutputCount, info))
-    count = api.fetch(Slot.KernelInfo_GetInputCount, info)
-    present = tuple(
-        index < count and api.fetch_array(Slot.KernelInfo_GetInputName, "u1", info, index).size > 1
-        for index in range(len(op.inputs))
-    )
-    compute = provider.address(api, op, binding, present, keywords)
-    header = {State.COMPUTE: compute, State.API: api.address, State.REPORT: _reporter(api)}
-    words = np.array([header[State(index)] for index in range(State.ATTRIBUTES)], np.int64)
-    data = words.tobytes() + _pack_attributes(op, keywords)
-    state: int | None = libc.malloc(len(data))
-    if state is None:
-        raise MemoryError
-    ctypes.memmove(state, data, len(data))
-    return state
+def kernel_provider(provider: Provider, op: Op, binding: Binding) -> int:
+    """The address of a signature's `provide_kernel`."""
+    return callback(functools.partial(_provide, provider, op, binding), 3)
 
 
-def _pack_attributes(op: Op, keywords: Mapping[str, Any]) -> bytes:
-    places, values = [], b""
-    for kind, value in op.kernel_attributes(keywords):
-        # Strings are compiled into the kernel.
-        array = np.array([] if kind == "str" else value, "f8" if "float" in kind else "i8")
-        places += [State.ATTRIBUTES + 2 * len(keywords) + len(values) // 8, array.size]
-        values += array.tobytes()
-    return np.array(places, np.int64).tobytes() + values
-
-
-class _FailureRecord(ctypes.Structure):
-    _fields_ = (("payload", ctypes.c_void_p), ("length", ctypes.c_int32))
-
-
-@functools.cache
-def _reporter(api: Api) -> int:
-    def report(address: int) -> int:
-        failure = _FailureRecord.from_address(address)
-        if failure.length >= 0:
-            return api.status(_exception_text(ctypes.string_at(failure.payload, failure.length)))
-        status: int = failure.payload
-        if failure.length == Failure.TEXT:
-            status = api.status(ctypes.string_at(failure.payload).decode(errors="replace"))
-        libc.free(address)
-        return status
-
-    return callback(report, 1)
-
-
-@functools.cache
-def _exception_text(pickled: bytes) -> str:
-    """Numba stores each `raise` in the kernel's own code, as a pickle."""
+def _provide(
+    provider: Provider, op: Op, binding: Binding, state: int, present_inputs: int, result: int
+) -> int:
+    api = api_at(_word(state, State.API))
     try:
-        kind, arguments, _place = pickle.loads(pickled)
-        return f"{kind.__name__}: {kind(*arguments or ())}"
-    except Exception:  # such as a class that was local to a function
-        return "the kernel raised an exception"
+        present = tuple(flag == "1" for flag in ctypes.string_at(present_inputs).decode())
+        compute = provider.address(api, op, binding, present, _keywords(op, state))
+        ctypes.c_void_p.from_address(result).value = compute
+    except BaseException as error:  # ctypes would print it and report success
+        return api.status(f"{op.name}: {str(error) or repr(error)}")
+    return 0
+
+
+def _word(state: int, index: int) -> int:
+    return ctypes.c_int64.from_address(state + 8 * index).value
+
+
+def _keywords(op: Op, state: int) -> dict[str, Any]:
+    """The attributes that the shim has checked and put in the node's state."""
+    attributes = [*op.attributes, *[Attribute(NUM_OUTPUTS, "int")] * op.is_variadic]
+    return {each.name: _value(each, state, index) for index, each in enumerate(attributes)}
+
+
+def _value(attribute: Attribute, state: int, index: int) -> Any:
+    place, count = (_word(state, State.ATTRIBUTES + 2 * index + field) for field in (0, 1))
+    if attribute.choices:
+        return attribute.choices[_word(state, place)]
+    dtype = element_type(attribute.kind)
+    data = ctypes.string_at(state + 8 * place, count * dtype.itemsize)
+    if attribute.kind == "str":
+        return data.decode()
+    numbers = np.frombuffer(data, dtype).tolist()
+    value = numbers if attribute.kind in ("ints", "floats") else numbers[0]
+    # The default keeps the type that it was written with, such as a tuple or a bool.
+    return attribute.default if np.array_equal(value, attribute.default) else value

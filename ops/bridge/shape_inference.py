@@ -26,7 +26,7 @@ _unknown_axes = itertools.count()
 
 
 def is_possible(op: Op) -> bool:
-    """onnxruntime's hook cannot count outputs, and it dereferences absent inputs.
+    """onnxruntime's hook cannot count outputs, and before 1.32 it crashes on an absent input.
 
     Such ops still get their output types, and `rewrite` stores their shapes in the file.
     """

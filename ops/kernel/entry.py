@@ -12,6 +12,7 @@ from numba import types
 
 from opwright.models.dtypes import Array, DType
 from opwright.models.errors import DefinitionError
+from opwright.ops.kernel import exception_texts
 from opwright.ops.kernel.native import (
     OPTIONS,
     WORD,
@@ -54,7 +55,7 @@ def llvm_source(kernel: Any, variant: Variant) -> tuple[str, bool]:
     finally:
         if was_collecting:
             gc.enable()
-    source = linked(compiled.overloads[()].library)
+    source = exception_texts.in_place_of_pickles(linked(compiled.overloads[()].library))
     return source, "numba.dynamic.globals" not in source
 
 
@@ -100,7 +101,7 @@ def _define_compute(typing: Any, run: Any) -> Any:
         )
         failure = emit_scoped_call(context, builder, run, run_signature, api, handle, [state])
         with builder.if_then(builder.icmp_unsigned("!=", failure, WORD(0))):
-            builder.ret(emit_indirect_call(builder, report, [failure]))
+            builder.ret(emit_indirect_call(builder, report, [api, failure]))
         builder.ret(WORD(0))
         return context.get_dummy_value()
 

@@ -8,8 +8,8 @@ from numba.core import callconv, cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
-from opwright.ops.kernel.native import BYTES, WORD, emit_c_call
-from opwright.ops.machine.abi import Failure
+from opwright.ops.kernel.native import BYTES, WORD, emit_api_call, emit_c_call
+from opwright.ops.machine.abi import Failure, Slot
 from opwright.ops.shapes import require
 
 _RECORD_BYTES = 64
@@ -31,9 +31,14 @@ def emit_status_check(context: Any, builder: Any, status: Any) -> None:
         _emit_failure(context, builder, record, builder.inttoptr(status, BYTES), Failure.ORT_STATUS)
 
 
-def emit_discard(builder: Any, failure: Any) -> None:
+def emit_discard(builder: Any, api: Any, failure: Any) -> None:
+    """Free a failure that will not be reported."""
     record = builder.inttoptr(failure, callconv.excinfo_ptr_t)
     length = builder.load(cgutils.gep_inbounds(builder, record, 0, 1))
+    is_status = builder.icmp_signed("==", length, length.type(Failure.ORT_STATUS.value))
+    with builder.if_then(is_status):
+        status = builder.ptrtoint(builder.load(cgutils.gep_inbounds(builder, record, 0, 0)), WORD)
+        emit_api_call(builder, api, WORD(Slot.ReleaseStatus.value), [status])
     with builder.if_then(builder.icmp_signed("<", length, length.type(0))):
         emit_c_call(builder, "free", ir.VoidType(), [builder.bitcast(record, BYTES)])
 

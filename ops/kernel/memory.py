@@ -17,11 +17,11 @@ from opwright.ops.kernel.native import (
     jit_inline,
 )
 from opwright.ops.kernel.simd import VECTOR_BYTES
-from opwright.ops.machine.machine_code import last_cache_bytes
+from opwright.ops.machine.machines import tuned_for
 
 # An output this large does not fit in the last cache beside its input, and writing through the
 # caches would first read every line.
-STREAMING_BYTES = last_cache_bytes() * 3 // 4
+STREAMING_BYTES = tuned_for().last_cache_bytes * 3 // 4
 # Waking another thread costs about as much as moving this much.
 _SMALLEST_TASK_BYTES = 64 << 10
 _LARGEST_TASK_BYTES = 512 << 10

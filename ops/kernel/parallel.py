@@ -69,6 +69,6 @@ def _emit_worker(
         with cgutils.if_unlikely(builder, builder.icmp_unsigned("!=", failure, WORD(0))):
             exchange = builder.cmpxchg(first_failure, WORD(0), failure, "seq_cst")
             with builder.if_then(builder.not_(builder.extract_value(exchange, 1))):
-                emit_discard(builder, failure)
+                emit_discard(builder, builder.load(api), failure)
     builder.ret_void()
     return worker

@@ -76,7 +76,7 @@ def emit_scoped_call(
 ) -> Any:
     """Emit `function(ctx, *rest)` in a new scope. The result is a failure's address, or 0."""
     convention = context.call_conv
-    # A call hands a failure to its own caller, so that caller must be a function of ours.
+    # Numba returns a failure from the calling function. This extra caller lets us catch it.
     caller_type = convention.get_function_type(types.none, signature.args)
     caller = ir.Function(builder.module, caller_type, builder.module.get_unique_name("scoped"))
     caller.linkage = "internal"

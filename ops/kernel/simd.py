@@ -1,4 +1,4 @@
-"""Explicit SIMD at the host's width, from one source, on LLVM's vector types.
+"""Explicit SIMD at the machine's width, from one source, on LLVM's vector types.
 
 A vector may be several registers wide. Arithmetic, comparison and bitwise operators work on
 vectors, with a number on either side standing for a vector of that number.
@@ -16,11 +16,11 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
 from opwright.ops.kernel.native import WORD, emit_c_call, intrinsic
-from opwright.ops.machine.machine_code import host
+from opwright.ops.machine.abi import FENCE
+from opwright.ops.machine.machines import tuned_for
 
-_FEATURES = host()[1].split(",")
-VECTOR_BYTES = 64 if "+avx512bw" in _FEATURES else 32 if "+avx2" in _FEATURES else 16
-VECTOR_REGISTERS = 32 if "+avx512bw" in _FEATURES or "+neon" in _FEATURES else 16
+VECTOR_BYTES = tuned_for().vector_bytes
+VECTOR_REGISTERS = tuned_for().vector_registers
 
 _BIT, _INT16, _INT32 = ir.IntType(1), ir.IntType(16), ir.IntType(32)
 
@@ -229,10 +229,7 @@ def stream(typing: Any, array: Any, index: Any, vector: Any) -> Any:
 @intrinsic
 def fence(typing: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        if "+sse" in _FEATURES or "+avx2" in _FEATURES:
-            emit_c_call(builder, "llvm.x86.sse.sfence", ir.VoidType(), [])
-        else:
-            builder.fence("seq_cst")
+        emit_c_call(builder, FENCE, ir.VoidType(), [])
         return context.get_dummy_value()
 
     return types.none(), emit
@@ -290,7 +287,7 @@ def mask_from_bits(typing: Any, bits: Any, lanes: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         words = ir.VectorType(_INT32, count)
-        if "+avx512bw" in _FEATURES:  # where a mask is such bits
+        if VECTOR_BYTES == 64:  # AVX-512 keeps a mask in a register of bits
             return builder.bitcast(
                 builder.trunc(values[0], ir.IntType(count)), ir.VectorType(_BIT, count)
             )

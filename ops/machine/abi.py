@@ -1,10 +1,11 @@
-"""The layouts that compiled kernels, this package and onnxruntime agree on."""
+"""The layouts that compiled kernels, bridge/shim.c and onnxruntime agree on."""
 
 from enum import IntEnum
 
-API_VERSION = 18
-# The one function that a compiled kernel exports.
+# A kernel's entry function, in LLVM's text.
 SYMBOL = "opwright_compute"
+# Orders streaming stores. It is defined only when the machine is known, so the text suits any.
+FENCE = "opwright_fence"
 
 
 class Slot(IntEnum):
@@ -12,9 +13,6 @@ class Slot(IntEnum):
 
     CreateStatus = 0
     GetErrorMessage = 2
-    CreateCustomOpDomain = 26
-    CustomOpDomain_Add = 27
-    AddCustomOpDomain = 28
     GetTensorMutableData = 51
     CreateTensorTypeAndShapeInfo = 57
     SetTensorElementType = 58
@@ -25,21 +23,13 @@ class Slot(IntEnum):
     GetSymbolicDimensions = 63
     GetTensorTypeAndShape = 65
     AllocatorFree = 76
-    KernelInfoGetAttribute_float = 85
-    KernelInfoGetAttribute_int64 = 86
-    KernelInfoGetAttribute_string = 87
     KernelContext_GetInput = 90
     KernelContext_GetOutput = 91
     ReleaseStatus = 93
     ReleaseTensorTypeAndShapeInfo = 99
     ReleaseAllocator = 132
-    KernelInfoGetAttributeArray_float = 162
-    KernelInfoGetAttributeArray_int64 = 163
     KernelContext_GetGPUComputeStream = 193
     GetTensorMemoryInfo = 194
-    KernelInfo_GetInputCount = 230
-    KernelInfo_GetOutputCount = 231
-    KernelInfo_GetInputName = 232
     KernelContext_GetAllocator = 253
     ShapeInferContext_GetInputTypeShape = 268
     ShapeInferContext_GetAttribute = 269
@@ -57,15 +47,15 @@ class State(IntEnum):
     """`OrtStatus *compute(state, OrtKernelContext *)`"""
     API = 1
     REPORT = 2
-    """`OrtStatus *report(failure)`, which the host supplies."""
+    """`OrtStatus *report(api, failure)`, which the shim supplies."""
     ATTRIBUTES = 3
     """From here on, each attribute's position in these words and its length, then the values."""
 
 
 class Failure(IntEnum):
-    """A failure is Numba's exception record: a pointer, then the length of the pickle there.
+    """A failure is Numba's exception record: a pointer, then a 32-bit number.
 
-    These lengths mark our own records, which live on the heap and point to something else.
+    These numbers mark records that live on the heap. With any other, it points to constant text.
     """
 
     TEXT = -1

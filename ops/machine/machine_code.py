@@ -3,54 +3,54 @@
 import ctypes
 import functools
 import itertools
-import os
-from pathlib import Path
 from typing import Any
 
 from llvmlite import binding as llvm
 
+from opwright.ops.machine.abi import FENCE, SYMBOL
+from opwright.ops.machine.machines import Machine, host
+
+_X86_FENCE = "call void @llvm.x86.sse.sfence()"
+_PORTABLE_FENCE = "fence seq_cst"
 _library_numbers = itertools.count()
 
 
-@functools.cache
-def host() -> tuple[str, str]:
-    """The name and the features of the CPU that code is compiled for."""
-    # Numba's own settings, so that a machine can stand in for a lesser one.
-    if name := os.environ.get("NUMBA_CPU_NAME"):
-        return name, os.environ.get("NUMBA_CPU_FEATURES", "")
-    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+def _target_machine(machine: Machine) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(machine.triple).create_target_machine(
+        machine.cpu, machine.features, opt=3, reloc="pic", codemodel="small"
+    )
 
 
-def last_cache_bytes() -> int:
-    """The size of the largest cache, or a typical one where the system does not say."""
-    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
-    return max((int(size.read_text().strip("K\n")) << 10 for size in sizes), default=32 << 20)
+def _fence(machine: Machine) -> Any:
+    return llvm.parse_assembly(f"""
+        declare void @llvm.x86.sse.sfence()
+        define void @{FENCE}() {{
+          {_X86_FENCE if machine.is_x86 else _PORTABLE_FENCE}
+          ret void
+        }}""")
 
 
-def _target_machine() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    name, features = host()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(name, features, opt=3, reloc="pic", codemodel="small")
-
-
-def assemble(source: str, entry: str) -> bytes:
-    """Optimise and compile `source`, keeping only `entry` and what it needs."""
-    machine = _target_machine()
-    module = llvm.parse_assembly(source)
+def assemble(source: str, machine: Machine, name: str) -> bytes:
+    """Optimise and compile a kernel. The object exports only its entry function, as `name`."""
+    target = _target_machine(machine)
+    module, fence = llvm.parse_assembly(source), _fence(machine)
+    for each in (module, fence):
+        each.triple, each.data_layout = machine.triple, str(target.target_data)
+    module.link_in(fence)
+    module.get_function(SYMBOL).name = name
     for symbol in (*module.functions, *module.global_variables):
-        if symbol.name != entry and not symbol.is_declaration and "llvm." not in symbol.name:
+        if symbol.name != name and not symbol.is_declaration and "llvm." not in symbol.name:
             symbol.linkage = "internal"
-    module.data_layout = str(machine.target_data)
-    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
+    passes = llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options(speed_level=3))
     passes.getModulePassManager().run(module, passes)
-    return bytes(machine.emit_object(module))
+    return bytes(target.emit_object(module))
 
 
 @functools.cache
 def _linker() -> Any:
-    return llvm.create_lljit_compiler(_target_machine(), use_jit_link=True)
+    return llvm.create_lljit_compiler(_target_machine(host()), use_jit_link=True)
 
 
 def load(object_code: bytes, entry: str) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 
 from opwright.ops.builtin.masked_attention.cpu_mask_summary import summarize_masks
 from opwright.ops.builtin.masked_attention.cpu_packed import attend_packed
-from opwright.ops.builtin.masked_attention.cpu_problem import Problem, lay_out, view_of
+from opwright.ops.builtin.masked_attention.cpu_problem import Problem, lay_out, problem_of
 from opwright.ops.builtin.masked_attention.cpu_rows import attend_by_rows
 from opwright.ops.builtin.masked_attention.cpu_tiles import attend_by_tiles
 from opwright.ops.builtin.masked_softmax.cpu_masking import masking_of
@@ -43,18 +43,15 @@ def masked_attention(
     fills: int,
     zeroes: int,
 ) -> None:
-    masking = masking_of(scale, fill, invert, fills, zeroes)
     flags, offsets = or_empty(ctx, mask, np.bool_), or_empty(ctx, bias, np.float32)
-    views, shape, merged_heads = lay_out(
+    layout = lay_out(
         ctx, (query, key, value), flags, offsets, spans is not None, heads, kv_heads, merge_heads
     )
-    out = output(ctx, 0, shape, query.data.dtype)
-    if out.size == 0 or views[2].rows == 0:
+    out = output(ctx, 0, layout.shape, query.data.dtype)
+    if out.size == 0 or layout.value.rows == 0:
         fill_with(out, 0, ZERO, out.size)
         return
-    queries, keys, values, masks, biases = views
-    result = view_of(Tensor(out, shape), merged_heads)
-    problem = Problem(queries, keys, values, masks, biases, result, masking)
+    problem = problem_of(layout, out, masking_of(scale, fill, invert, fills, zeroes))
     if spans is None:
         _attend(ctx, problem)
     else:

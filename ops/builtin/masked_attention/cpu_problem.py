@@ -1,6 +1,6 @@
 """Checking the inputs of MaskedAttention, and describing them all in one way."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,19 @@ class Problem(NamedTuple):
     bias: View
     out: View
     masking: Masking
+
+
+class Layout(NamedTuple):
+    """The checked inputs, and the result that they call for."""
+
+    query: View
+    key: View
+    value: View
+    mask: View
+    bias: View
+    shape: Array
+    merged_heads: int
+    """How many heads lie side by side in the result's last axis, or 0."""
 
 
 @jit
@@ -116,8 +129,7 @@ def lay_out(
     heads: int,
     kv_heads: int,
     merge_heads: int,
-) -> tuple[tuple[View, View, View, View, View], Array, int]:
-    """Views of the five tensors, the result's shape, and the heads that lie side by side in it."""
+) -> Layout:
     query, key, value = operands
     queries = _operand_view(query, heads)
     keys, values = _operand_view(key, kv_heads), _operand_view(value, kv_heads)
@@ -128,9 +140,17 @@ def lay_out(
         require(max(mask_shape.size, bias_shape.size) <= 4, "mask and bias have rank 4 at most")
         mask_shape, bias_shape = mask_shape[:0], bias_shape[:0]
     shape = _scores_shape(ctx, queries, keys, values, mask_shape, bias_shape)
-    views, head_count = (queries, keys, values, view_of(mask, 0), view_of(bias, 0)), shape[1]
+    merged_heads = shape[1] if merge_heads else 0
     shape[3] = values.columns
-    if not merge_heads:
-        return views, shape, 0
-    shape[1], shape[2] = shape[2], head_count * values.columns
-    return views, shape[:3], head_count
+    if merge_heads:
+        shape[1], shape[2] = shape[2], merged_heads * values.columns
+        shape = shape[:3]
+    return Layout(queries, keys, values, view_of(mask, 0), view_of(bias, 0), shape, merged_heads)
+
+
+@jit
+def problem_of(layout: Layout, out: Any, masking: Masking) -> Problem:
+    """`out` is the result's buffer, on the CPU or on a GPU."""
+    query, key, value, mask, bias, shape, merged_heads = layout
+    result = view_of(Tensor(out, shape), merged_heads)
+    return Problem(query, key, value, mask, bias, result, masking)

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from opwright.models.dtypes import Array
 from opwright.ops.builtin.masked_attention.cpu_packed import sequence_of, sequence_offsets
-from opwright.ops.builtin.masked_attention.cpu_problem import Problem, View, lay_out, view_of
+from opwright.ops.builtin.masked_attention.cpu_problem import Problem, View, lay_out, problem_of
 from opwright.ops.builtin.masked_softmax.cpu_masking import masking_of
 from opwright.ops.builtin.masked_softmax.cuda import accumulate, gives_zeros, logits_of, shift_for
 from opwright.ops.cuda import Buffer, Context, reads_on_host
@@ -228,7 +228,7 @@ def masked_attention(
     zeroes: int,
 ) -> None:
     operands = _tensor(query), _tensor(key), _tensor(value)
-    views, shape, merged_heads = lay_out(
+    layout = lay_out(
         IN_PYTHON,
         operands,
         _tensor(mask),
@@ -238,11 +238,10 @@ def masked_attention(
         kv_heads,
         merge_heads,
     )
-    out = ctx.output(0, shape.tolist())
+    out = ctx.output(0, layout.shape.tolist())
     if out.size == 0:
         return
-    masking = masking_of(scale, fill, invert, fills, zeroes)
-    whole = Problem(*views, view_of(_tensor(out), merged_heads), masking)
+    whole = problem_of(layout, out, masking_of(scale, fill, invert, fills, zeroes))
     if spans is None:
         _launch(ctx, whole)
         return
