@@ -14,10 +14,13 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from opwright.models import dtypes
-from opwright.models.dtypes import FLOAT16, Array, DType
+from opwright.models.dtypes import FLOAT16, DType
 from opwright.models.graphs import element_type
 
 _COUNTING = ("CumProd", "CumSum", "ReduceProd", "ReduceSum")
+_MASKING = ("Add", "Mul", "Sub")
+# From here on, float16 has no digits left for a score that is added.
+_MASK_SIZED = 1024
 _CHOOSING_A_TYPE = ("Cast", "Constant", "ConstantOfShape")
 
 
@@ -38,7 +41,7 @@ class LenientTypes:
         is_standard = not node.domain and onnx.defs.has(node.op_type, self._opset)
         if not is_standard or node.op_type == "SequenceConstruct":  # PyTorch's lists may be mixed
             return evaluate(inputs)
-        if keeps_range and node.op_type in ("Cast", "CastLike") and _overflows(inputs[0], FLOAT16):
+        if keeps_range and node.op_type in ("Cast", "CastLike") and _is_mask_sized(inputs[0]):
             self._has_intervened = True
             return inputs[:1]
         schema = onnx.defs.get_schema(node.op_type, self._opset)
@@ -46,6 +49,9 @@ class LenientTypes:
         is_ill_typed = any(new is not old for new, old in zip(operands, inputs, strict=True))
         self._has_intervened |= is_ill_typed
         results = list(evaluate(operands))
+        if self._has_intervened and node.op_type in _MASKING and _is_mask_sized(results[0]):
+            # onnxruntime does not round a masked score to float16 either.
+            results = list(evaluate(list(map(_in_float32, operands))))
         if is_ill_typed and _gives_bool(schema, node, inputs):
             results[0] = results[0].astype(dtypes.BOOL)
         return [
@@ -57,19 +63,25 @@ class LenientTypes:
         declared = element_type(value)
         if declared is None or not _is_number(result) or result.dtype == declared:
             return result
-        are_floats = dtypes.is_float(declared) and dtypes.is_float(result.dtype)
-        is_relabelled = node.op_type in _CHOOSING_A_TYPE and are_floats
-        self._has_intervened |= is_relabelled
-        if value.is_graph_output():
-            return result.astype(declared) if self._has_intervened else result
-        if not (is_ill_typed or is_relabelled):
+        if declared == dtypes.BOOL:  # PyTorch's exporter declares a count of bools so
             return result
-        # A mask keeps its range until it reaches an output.
-        return result if are_floats and _overflows(result, declared) else result.astype(declared)
+        are_floats = dtypes.is_float(declared) and dtypes.is_float(result.dtype)
+        self._has_intervened |= are_floats and node.op_type in _CHOOSING_A_TYPE
+        if not self._has_intervened:
+            return result
+        if value.is_graph_output():
+            return result.astype(declared)
+        is_stored = not _is_mask_sized(result) if are_floats else is_ill_typed
+        return result.astype(declared) if is_stored else result
 
 
-def _overflows(array: Array, dtype: DType) -> bool:
-    return bool((np.isinf(array.astype(dtype)) & np.isfinite(array)).any())
+def _is_mask_sized(data: Any) -> bool:
+    is_float = _is_number(data) and dtypes.is_float(data.dtype)
+    return is_float and bool((abs(data) >= _MASK_SIZED).any())
+
+
+def _in_float32(data: Any) -> Any:
+    return data.astype(dtypes.FLOAT32) if _is_number(data) and data.dtype == FLOAT16 else data
 
 
 def _gives_bool(schema: OpSchema, node: ir.Node, inputs: list[Any]) -> bool:

@@ -115,16 +115,18 @@ def tied_values(start: ir.Value, opset: int) -> list[ir.Value]:
     return found
 
 
-def expected_of(start: ir.Value, opset: int) -> ir.DataType | None:
-    """The type declared for it, or for a later value that takes its type from it alone."""
+def heirs_of(start: ir.Value, opset: int) -> list[ir.Value]:
+    """`start` and the later values that take their type from it alone, the nearest first."""
     found = [start]
     for value in found:
-        if label := declared(value):
-            return label
         for node in value.consumers():
             for read, made in _tied_in(node, opset):
                 found += made if set(read) == {value} else ()
-    return None
+    return found
+
+
+def expected_of(start: ir.Value, opset: int) -> ir.DataType | None:
+    return next(filter(None, map(declared, heirs_of(start, opset))), None)
 
 
 def _tied_in(node: ir.Node, opset: int) -> Iterator[tuple[list[ir.Value], list[ir.Value]]]:

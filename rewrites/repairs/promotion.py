@@ -15,7 +15,7 @@ _PROMOTING = frozenset(
     """Add BitwiseAnd BitwiseOr BitwiseXor Clip Div Equal Greater GreaterOrEqual Less LessOrEqual
     Max Min Mod Mul Range Slice Sub Sum Where""".split()
 )
-_COUNTING = frozenset("CumProd CumSum ReduceProd ReduceSum".split())
+COUNTING = frozenset("CumProd CumSum ReduceProd ReduceSum".split())
 # On bools, the same op on 0 and 1 is non-zero exactly where the result is true.
 LOGICAL = frozenset(("Add", "Mul"))
 _REAL_VALUED = frozenset(
@@ -59,9 +59,9 @@ def in_place_of_forbidden(
         return BOOL if is_logic or node.op_type == "Where" else None
     if given.numpy().kind not in "biu":
         return None
-    if given == BOOL and node.op_type in _COUNTING:
+    if given == BOOL and node.op_type in COUNTING:
         return expected if expected in allowed else INT64  # as with `dtype=`
-    is_widened = node.op_type in _COUNTING and node.outputs[0].dtype == INT64
+    is_widened = node.op_type in COUNTING and node.outputs[0].dtype == INT64
     if allowed == {INT64} or is_widened or (given == BOOL and node.op_type in LOGICAL):
         return INT64
     return FLOAT32 if node.op_type in _REAL_VALUED else None

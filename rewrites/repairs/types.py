@@ -17,10 +17,11 @@ from opwright.rewrites.repairs.element_types import (
     Types,
     declared,
     expected_of,
+    heirs_of,
     in_order,
     typing_of,
 )
-from opwright.rewrites.repairs.promotion import BOOL
+from opwright.rewrites.repairs.promotion import BOOL, INT64
 from opwright.rewrites.repairs.stale_casts import repair_stale_casts
 from opwright.rewrites.repairs.wording import flaw_of, grouped, name_of
 
@@ -52,6 +53,7 @@ class _Mender:
     def __init__(self, model: ir.Model, caster: Caster) -> None:
         self._model, self._caster, self._opset = model, caster, model.opset_imports.get("", 0)
         self._types: Types = {}
+        self._counts: set[ir.Value] = set()
 
     def mend(self) -> list[Flaw]:
         flaws: list[Flaw] = []
@@ -77,6 +79,13 @@ class _Mender:
             return self._settle(node, tie, f"{describe(node)} mixes {names}", choices)
         problem = f"{describe(node)} reads {names}, which ONNX does not allow there"
         expected = expected_of(node.outputs[0], self._opset)
+        if node.op_type in ("And", "Or") and not self._counts.isdisjoint(operands):
+            either = "either logic was meant, or the exporter took a count for a bool and it is "
+            return flaw_of(
+                node, problem, either + ("Mul" if node.op_type == "And" else "Add"), False
+            )
+        if given[0] == BOOL and node.op_type in promotion.COUNTING and expected in (None, BOOL):
+            return self._mend_count(node, tie, problem)
         chosen = promotion.in_place_of_forbidden(node, given[0], tie.allowed, expected)
         if chosen is None or chosen not in tie.allowed:
             return None
@@ -85,6 +94,17 @@ class _Mender:
             self._types[self._caster.cast_output(node, BOOL)] = BOOL
             return flaw_of(node, problem, "it now computes on 0 and 1, and gives bool")
         return self._settle(node, tie, problem, {chosen})
+
+    def _mend_count(self, node: ir.Node, tie: Tie, problem: str) -> Flaw:
+        """PyTorch counts in int64, and its exporter declares the operand's type all the same."""
+        self._cast_operands(node, tie, INT64)
+        remedy = "it now computes in int64"
+        for value in heirs_of(node.outputs[0], self._opset):
+            self._counts.add(value)
+            if declared(value) == BOOL:
+                value.type = ir.TensorType(INT64)
+                remedy += f", and the output {value.name!r} is int64" * value.is_graph_output()
+        return flaw_of(node, problem, remedy)
 
     def _settle(self, node: ir.Node, tie: Tie, problem: str, choices: set[ir.DataType]) -> Flaw:
         """Repair it if the exporter's rules and the file's declaration leave one type."""
@@ -99,7 +119,7 @@ class _Mender:
         return flaw_of(node, problem, f"it now computes in {name_of(dtype)}")
 
     def _mend_label(self, node: ir.Node, value: ir.Value) -> Flaw | None:
-        """An output's type is a promise to the caller, so that is never changed."""
+        """An output's type is a promise to the caller, so only an inner value's is changed."""
         made, label = self._types[value], declared(value)
         if made is None or label in (None, made) or not {made, label} <= _NUMBERS:
             return None

@@ -21,7 +21,10 @@ def known_axes(node: ir.Node, position: int, rank: int) -> list[int]:
 
 def _element(g: Site, vector: Value, position: int) -> Size:
     known = g.constant(vector)
-    return g.Slice(vector, [position], [position + 1]) if known is None else int(known[position])
+    elements = g.facts.elements_of(vector) if known is None else known.tolist()
+    if elements is not None and isinstance(element := elements[position], int):
+        return element
+    return g.Slice(vector, [position], [position + 1])
 
 
 def reshape(g: Site, node: ir.Node, x: Merged, shape: Merged) -> list[Merged]:
@@ -50,7 +53,8 @@ def _requested_size(g: Site, node: ir.Node, x: Merged, shape: Value, axis: int) 
 
 def _without_minus_one(g: Site, x: Merged, sizes: Sequence[Size], axis: int) -> Size:
     size = sizes[axis]
-    if size in x.sizes or (isinstance(size, int) and size >= 0):
+    may_be_minus_one = size == -1 if isinstance(size, int) else -1 not in sizes
+    if size in x.sizes or not may_be_minus_one:
         return size
     total = size_vector(g, [product(g, x.sizes)])
     others = size_vector(g, [product(g, [*sizes[:axis], *sizes[axis + 1 :]])])

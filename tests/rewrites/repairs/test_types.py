@@ -1,5 +1,7 @@
 """Ill-typed files, against what PyTorch computes for the program that they came from."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -24,6 +26,7 @@ WEIGHTS = "int64 one = {1}, int64[1] last = {1}, float third = {0.3}, int32[2] t
 MENDABLE = {
     "cumsum of bool": ("int64", "y = CumSum(b, one)", "", "b.cumsum(1)"),
     "cumsum with a dtype": ("int32", "y = CumSum(b, one)", "", "b.cumsum(1, dtype=torch.int32)"),
+    "cumsum declared as bool": ("bool", "y = CumSum(b, one)", "", "b.cumsum(1)"),
     "cumsum inside": ("float", "c = CumSum(b, one) y = Mul(c, f)", "", "b.cumsum(1) * f"),
     "sum of bool": ("int64", "y = ReduceSum(b, last)", "", "b.sum(1, keepdim=True)"),
     "sum of bytes": ("int64", "y = ReduceSum(u, last)", "", "u.sum(1, keepdim=True)"),
@@ -67,6 +70,7 @@ AMBIGUOUS = {
     "integer division": ("bool", "q = Div(i, l) y = Equal(q, q)", "", "int32 or in int64"),
     "root declared as integer": ("int64", "y = Sqrt(l)", "", "float32 or in int64"),
     "output of another type": ("float16", "y = Relu(f)", "", "Cast to float16 is missing, or"),
+    "a count taken for a bool": ("bool", "c = CumSum(b, one) y = And(c, b)", "", "logic .* Mul"),
     "cast or label": (
         "bool",
         "k = Cast<to=1>(l) y = Less(k, k)",
@@ -104,8 +108,9 @@ def test_two_repairs_are_both_named(name):
     *parts, both = AMBIGUOUS[name]
     with pytest.raises(IllegalModelError, match=both):
         opwright.rewrite(model_of(*parts))
-    finding = opwright.check(model_of(*parts)).findings[0]
-    assert not finding.mended and both in finding.obstacle
+    findings = opwright.check(model_of(*parts)).findings
+    finding = next(each for each in findings if not each.mended)
+    assert re.search(both, finding.obstacle)
 
 
 @pytest.mark.parametrize("name", ["float times bool", "cumsum of bool", "comparison"])
@@ -122,6 +127,20 @@ def test_verification_finds_a_wrong_repair(name, monkeypatch):
     monkeypatch.setattr(casting.Caster, "cast_input", negated)
     with pytest.raises(MismatchError):
         opwright.rewrite(model_of(*MENDABLE[name][:3]))
+
+
+def test_a_stale_mask_is_verified_with_wholly_masked_rows():
+    model = parse(
+        """g (float16[2,4] x, int64[2,4] attention_mask) => (float16[2,4] y)
+        <float16[2,4] keep, float16 one = {15360}, float16 lowest = {64511}> {
+            keep = Cast<to=1>(attention_mask)
+            hide = Sub(one, keep) bias = Mul(hide, lowest) s = Add(x, bias) y = Softmax(s)
+        }"""
+    )
+    feeds = {"x": np.tile(np.float16([-30, -20, 1, 2]), (2, 1))}
+    feeds["attention_mask"] = np.array([[0, 0, 0, 0], [1, 1, 0, 0]])
+    assert opwright.rewrite(model, inputs=feeds).report.verification
+    assert opwright.rewrite(model).report.verification
 
 
 def test_an_ill_typed_result_is_not_forgiven():
