@@ -18,66 +18,88 @@ from opwright.models.dtypes import FLOAT16, DType
 from opwright.models.graphs import element_type
 
 _COUNTING = ("CumProd", "CumSum", "ReduceProd", "ReduceSum")
-_MASKING = ("Add", "Mul", "Sub")
-# From here on, float16 has no digits left for a score that is added.
-_MASK_SIZED = 1024
 _CHOOSING_A_TYPE = ("Cast", "Constant", "ConstantOfShape")
 
 
 class LenientTypes:
-    """Operands keep their values, and results are stored in the type that the file declares."""
+    """Operands keep their values, and outputs get the type that the file declares.
+
+    In a model that needs this, float16 is held in float32, as onnxruntime does along a chain.
+    Rounding at each node would overflow where the repaired model does not.
+    """
 
     def __init__(self, opset: int) -> None:
         self._opset = opset
-        self._has_intervened = False
+        self.is_needed = False
+        """Whether an ill-typed node has been met. Until then, every node runs as usual."""
+        self._held_wide: set[ir.Value] = set()
 
     def run(
         self,
         node: ir.Node,
         inputs: list[Any],
         evaluate: Callable[[list[Any]], Sequence[Any]],
-        keeps_range: bool,
+        is_overflowing_cast: bool,
     ) -> Sequence[Any]:
-        is_standard = not node.domain and onnx.defs.has(node.op_type, self._opset)
-        if not is_standard or node.op_type == "SequenceConstruct":  # PyTorch's lists may be mixed
-            return evaluate(inputs)
-        if keeps_range and node.op_type in ("Cast", "CastLike") and _is_mask_sized(inputs[0]):
-            self._has_intervened = True
-            return inputs[:1]
-        schema = onnx.defs.get_schema(node.op_type, self._opset)
-        operands = _accepted(schema, node, inputs)
-        is_ill_typed = any(new is not old for new, old in zip(operands, inputs, strict=True))
-        self._has_intervened |= is_ill_typed
+        self.is_needed |= is_overflowing_cast
+        wide = list(map(_in_float32, inputs)) if self.is_needed else inputs
+        schema = self._schema(node)
+        operands = _accepted(schema, node, wide) if schema else wide
+        is_ill_typed = any(new is not old for new, old in zip(operands, wide, strict=True))
         results = list(evaluate(operands))
-        if self._has_intervened and node.op_type in _MASKING and _is_mask_sized(results[0]):
-            # onnxruntime does not round a masked score to float16 either.
-            results = list(evaluate(list(map(_in_float32, operands))))
-        if is_ill_typed and _gives_bool(schema, node, inputs):
+        self.is_needed |= is_ill_typed or _is_relabelled(node, results[0])
+        if not self.is_needed:
+            return results
+        if schema and is_ill_typed and _gives_bool(schema, node, inputs):
             results[0] = results[0].astype(dtypes.BOOL)
+        if self._gives_float16(node, inputs, results[0]):
+            self._held_wide.update(node.outputs)
+            if node.op_type == "Cast" and _is_float(inputs[0]):
+                results[0] = inputs[0].astype(dtypes.FLOAT32)
         return [
-            self._stored(node, value, result, is_ill_typed)
+            self._stored(value, result, is_ill_typed)
             for value, result in zip(node.outputs, results, strict=False)
         ]
 
-    def _stored(self, node: ir.Node, value: ir.Value, result: Any, is_ill_typed: bool) -> Any:
-        declared = element_type(value)
-        if declared is None or not _is_number(result) or result.dtype == declared:
+    def _schema(self, node: ir.Node) -> OpSchema | None:
+        # PyTorch puts tensors of several types in the lists that it passes to its own operators.
+        if node.domain or node.op_type == "SequenceConstruct":
+            return None
+        is_known = onnx.defs.has(node.op_type, self._opset)
+        return onnx.defs.get_schema(node.op_type, self._opset) if is_known else None
+
+    def _gives_float16(self, node: ir.Node, inputs: list[Any], result: Any) -> bool:
+        """Whether it would, if nothing were held in float32."""
+        if node.op_type in _CHOOSING_A_TYPE:
+            declared = element_type(node.outputs[0])
+            return _is_float(result) and FLOAT16 in (result.dtype, declared)
+        are_halves = [
+            data.dtype == FLOAT16 or value in self._held_wide
+            for value, data in zip(node.inputs, inputs, strict=True)
+            if _is_float(data)
+        ]
+        return bool(are_halves) and all(are_halves)
+
+    def _stored(self, value: ir.Value, result: Any, is_ill_typed: bool) -> Any:
+        dtype = element_type(value)
+        if dtype is None and value in self._held_wide and _is_float(result):
+            dtype = FLOAT16
+        # PyTorch's exporter declares a count of bools as bool.
+        if dtype is None or dtype == dtypes.BOOL or not _is_number(result):
             return result
-        if declared == dtypes.BOOL:  # PyTorch's exporter declares a count of bools so
-            return result
-        are_floats = dtypes.is_float(declared) and dtypes.is_float(result.dtype)
-        self._has_intervened |= are_floats and node.op_type in _CHOOSING_A_TYPE
-        if not self._has_intervened:
-            return result
-        if value.is_graph_output():
-            return result.astype(declared)
-        is_stored = not _is_mask_sized(result) if are_floats else is_ill_typed
-        return result.astype(declared) if is_stored else result
+        is_stored = value.is_graph_output() or (is_ill_typed and not _is_float(result))
+        return result.astype(dtype) if is_stored else result
 
 
-def _is_mask_sized(data: Any) -> bool:
-    is_float = _is_number(data) and dtypes.is_float(data.dtype)
-    return is_float and bool((abs(data) >= _MASK_SIZED).any())
+def _is_relabelled(node: ir.Node, result: Any) -> bool:
+    declared = element_type(node.outputs[0])
+    if node.op_type not in _CHOOSING_A_TYPE or declared is None or not _is_float(result):
+        return False
+    return declared in dtypes.FLOATS and declared != result.dtype
+
+
+def _is_float(data: Any) -> bool:
+    return _is_number(data) and dtypes.is_float(data.dtype)
 
 
 def _in_float32(data: Any) -> Any:

@@ -35,8 +35,8 @@ class Interpreter:
     """A runner that takes the meaning of foreign nodes from `find_reference`.
 
     `on_reference` names the first outputs of nodes that onnxruntime is not to be trusted with.
-    With `is_lenient`, nodes whose types break ONNX's rules run too, and a Cast that is named there
-    keeps a value that would overflow.
+    With `is_lenient`, nodes whose types break ONNX's rules run too, and a Cast to float16 that
+    is named there does not overflow.
     """
 
     def __init__(
@@ -56,7 +56,12 @@ class Interpreter:
         graph = self._model.graph
         given = {value: feeds[value.name or ""] for value in graph.inputs if value.name in feeds}
         with np.errstate(all="ignore"):
-            return self._run_graph(graph, given, {})
+            was_needed = self._lenient and self._lenient.is_needed
+            results = self._run_graph(graph, dict(given), {})
+            if self._lenient and self._lenient.is_needed and not was_needed:
+                # The nodes before the first ill-typed one were still rounded.
+                results = self._run_graph(graph, given, {})
+            return results
 
     def _run_graph(self, graph: ir.Graph, scope: _Scope, bound: Mapping[str, ir.Attr]) -> list[Any]:
         for value in graph.initializers.values():
@@ -99,7 +104,8 @@ class Interpreter:
         run = functools.partial(_in_float32, node, opsets=opsets, run=self._run_standard)
         if self._lenient is None:
             return run(inputs)
-        return self._lenient.run(node, inputs, run, node.outputs[0].name in self._on_reference)
+        is_named = node.outputs[0].name in self._on_reference
+        return self._lenient.run(node, inputs, run, is_named and _may_make_float16(node))
 
     def _run_standard(
         self, node: ir.Node, inputs: list[Any], opsets: Mapping[str, int]
@@ -115,6 +121,11 @@ class Interpreter:
                 with contextlib.suppress(RunError):
                     return _spread(node, session(feeds))
         return evaluate_node(node, inputs, opsets)
+
+
+def _may_make_float16(node: ir.Node) -> bool:
+    is_cast = node.op_type == "Cast" and node.attributes.get_int("to") == ir.DataType.FLOAT16
+    return is_cast or node.op_type == "CastLike"
 
 
 def _has_metadata(data: Any) -> bool:

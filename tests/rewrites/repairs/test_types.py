@@ -143,6 +143,16 @@ def test_a_stale_mask_is_verified_with_wholly_masked_rows():
     assert opwright.rewrite(model).report.verification
 
 
+def test_a_stale_cast_is_verified_between_float32_inputs_and_outputs():
+    model = parse(
+        """g (float[4,8] x, bool[4,4] b) => (float[4,8] y) <float16[4,4] k> {
+            h = Cast<to=10>(x) t = Transpose(h) p = MatMul(h, t) k = Cast<to=1>(b) s = Sub(p, k)
+            w = Softmax(s) z = MatMul(w, h) y = Cast<to=1>(z)
+        }"""
+    )
+    assert opwright.rewrite(model).report.verification
+
+
 def test_an_ill_typed_result_is_not_forgiven():
     sound = model_of("float", "k = Cast<to=1>(b) y = Mul(f, k)", "")
     assert not opwright.verify(sound, ill_typed := model_of("float", "y = Mul(f, b)", ""))
