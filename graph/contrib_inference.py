@@ -1,4 +1,4 @@
-"""Types and shapes of the ops that onnxruntime has and ONNX does not.
+"""Types and shapes of the ops that onnxruntime runs beyond ONNX's main set.
 
 Types come from onnxruntime's schemas. Shapes are given here for the ops that onnx-shape-inference
 lacks or gets wrong.
@@ -16,6 +16,7 @@ from opwright.models.graphs import attribute_values, op_name
 from opwright.ops.shapes import Dim, Shape
 
 _FLOAT, _INT32, _UINT8 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.UINT8
+_INT64, _STRING = ir.DataType.INT64, ir.DataType.STRING
 _OPSET_OF_STAND_INS = 21
 
 
@@ -95,6 +96,10 @@ def _of_ranks(*ranks: int) -> ShapeRule:
 def _same_rank(call: _Call) -> list[Shape]:
     shape = call.shape(0)
     return [shape and (None,) * len(shape)]
+
+
+def _with_a_new_axis(call: _Call) -> list[Shape]:
+    return [None if (shape := call.shape(0)) is None else (*shape, None)]
 
 
 def _standard(op_type: str, *positions: int) -> ShapeRule:
@@ -233,7 +238,7 @@ _MICROSOFT_SHAPES: dict[str, ShapeRule] = {
     "QLinearWhere": _standard("Where", 0, 1, 4),
     "Range": _of_ranks(1),
     "SkipGroupNorm": _like(0, 0),
-    "Tokenizer": lambda call: [(shape := call.shape(0)) and (*shape, None)],
+    "Tokenizer": _with_a_new_axis,
     "UnfoldTensor": _unfolded,
     "Unique": lambda call: [(None,), call.shape(0), (None,)],
     "WordConvEmbedding": lambda call: [(call.dim(0, 0), call.dim(1, 0))],
@@ -251,10 +256,18 @@ _RETIRED_SHAPES: dict[str, ShapeRule] = {
     "Affine ImageScaler ParametricSoftplus Scale ScaledTanh": _like(0),
     "Crop DynamicSlice": _same_rank,
 }
+_CLASSIFIERS = "LinearClassifier SVMClassifier TreeEnsembleClassifier"
+_MACHINE_LEARNING_SHAPES: dict[str, ShapeRule] = {
+    "CategoryMapper Imputer Normalizer Scaler": _like(0),
+    "FeatureVectorizer LinearRegressor SVMRegressor TreeEnsembleRegressor": _of_ranks(2),
+    "OneHotEncoder": _with_a_new_axis,
+    _CLASSIFIERS: _of_ranks(1, 2),
+}
 _SHAPES: dict[str, ShapeRule] = (
     _in("com.microsoft", _MICROSOFT_SHAPES)
     | _in("com.microsoft.nchwc", _BLOCKED_LAYOUT_SHAPES)
     | _in("", _RETIRED_SHAPES)
+    | _in("ai.onnx.ml", _MACHINE_LEARNING_SHAPES)
 )
 
 # The ops with an output whose type variable no required input has.
@@ -270,5 +283,13 @@ _CHOSEN_TYPES: dict[str, Callable[[_Call], list[ir.DataType | None]]] = _in(
         "MurmurHash3": lambda call: [ir.DataType.UINT32 if call.get("positive", 1) else _INT32],
         "QGemm": lambda call: [call.dtype(8, if_absent=_FLOAT)],
         "QuantizeLinear": lambda call: [call.dtype(2, if_absent=_UINT8)],
+    },
+) | _in(
+    "ai.onnx.ml",
+    {
+        "CategoryMapper": lambda call: [
+            {_STRING: _INT64, _INT64: _STRING}.get(call.dtype(0) or _FLOAT)
+        ],
+        _CLASSIFIERS: lambda call: [_STRING if call.get("classlabels_strings") else _INT64, _FLOAT],
     },
 )

@@ -59,3 +59,23 @@ def test_every_op_with_a_cpu_kernel_has_a_shape_rule():
 def test_agrees_with_the_kernel(op, inputs, outputs, attributes):
     model, feeds = single_node(f"com.microsoft::{op}", inputs, outputs, 17, False, **attributes)
     assert_inferred(model, run_stock(model, feeds))
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "outputs", "attributes"),
+    [
+        ("Scaler", int32([[1, 2]]), 1, {"offset": [1.0], "scale": [2.0]}),
+        ("OneHotEncoder", np.int64([[1, 2]]), 1, {"cats_int64s": [1, 2, 3]}),
+        ("CategoryMapper", np.int64([1]), 1, {"cats_int64s": [1], "cats_strings": ["a"]}),
+        ("LinearRegressor", normal(3, 2), 1, {"coefficients": [1.0, 2.0]}),
+        (
+            "LinearClassifier",
+            normal(3, 2),
+            2,
+            {"coefficients": [1.0, 2.0], "intercepts": [0.0], "classlabels_ints": [0, 1]},
+        ),
+    ],
+)
+def test_machine_learning_ops_agree_with_the_kernel(op, x, outputs, attributes):
+    model, feeds = single_node(f"ai.onnx.ml::{op}", [x], outputs, **attributes)
+    assert_inferred(model, run_stock(model, feeds))
