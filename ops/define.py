@@ -74,7 +74,7 @@ def define_op(
             these, and on the whole of the other inputs, so the rows of a padded batch can be
             skipped. It may also be a function, `row_inputs(*specs, **attributes)`.
         rounds_to_16_bits: The kernel, but not the decomposition, rounds float32 operands to 16
-            bits. Its results are held to float16's tolerance.
+            bits. Its results are held to the bound of `--precision 16`.
     """
     try:
         for role, given in (("inputs", inputs), ("outputs", outputs), ("types", types or {})):

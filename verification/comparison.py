@@ -316,7 +316,7 @@ class Comparison:
 
     def _verified(self, truth: _Truth) -> Verification:
         if self._has_16_bit_kernels:
-            self._remarks["the kernels multiply in 16 bits, and have float16's tolerance"] = None
+            self._remarks["the kernels multiply in 16 bits"] = None
         if self._movement is not None:
             remark = f"last-bit changes move the original by {self._movement:.2g} (relative RMS)"
             self._remarks[f"{remark}, so the two were also compared value by value"] = None

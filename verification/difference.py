@@ -18,6 +18,9 @@ TOLERANCES = {
 }
 # One last bit. The usual tolerances of these types would hide an error of 1% in every step.
 _ONE_STEP_TOLERANCES = {dtypes.FLOAT16: 2**-10, dtypes.BFLOAT16: 2**-7}
+# For kernels that multiply in 16 bits. Their errors add up over many layers, so the tight bound is
+# on the whole output, as a relative RMS.
+_ROUNDED_TOLERANCE, _ROUNDED_RMS = 4e-2, 5e-3
 _LAST_BIT = 2**-23
 _SCALE_SAMPLE_SIZE = 1 << 16
 # Below this share of the tensor's typical value, a column is as good as zero.
@@ -42,15 +45,23 @@ class Tolerance:
     def computed_as(self, dtype: DType) -> DType:
         if self.narrowed and dtype == dtypes.FLOAT64:
             dtype = dtypes.FLOAT32
-        return dtypes.FLOAT16 if self.rounded_to_16_bits and dtype == dtypes.FLOAT32 else dtype
+        return dtypes.FLOAT16 if self._is_rounded(dtype) else dtype
 
     def of(self, dtype: DType) -> float:
         if self.given is not None and dtypes.is_float(dtype):
             return self.given
+        if self._is_rounded(dtype):
+            return _ROUNDED_TOLERANCE
         dtype = self.computed_as(dtype)
         if self.one_step and dtype in _ONE_STEP_TOLERANCES:
             return _ONE_STEP_TOLERANCES[dtype]
         return TOLERANCES.get(dtype, 0.0)
+
+    def of_rms(self, dtype: DType) -> float:
+        return _ROUNDED_RMS if self.given is None and self._is_rounded(dtype) else self.of(dtype)
+
+    def _is_rounded(self, dtype: DType) -> bool:
+        return self.rounded_to_16_bits and dtype == dtypes.FLOAT32
 
 
 class Errors(NamedTuple):
@@ -106,6 +117,10 @@ def value_difference(actual: Data, expected: Data, tolerance: Tolerance) -> str 
                 f"{np.count_nonzero(wrong)} of {wrong.size} values differ; "
                 f"at {list(index)} it is {got[index]}, expected {wanted[index]}"
             )
+        if (bound := tolerance.of_rms(wanted.dtype)) < tolerance.of(wanted.dtype):
+            error = measure(got, wanted, tolerance).relative_rms
+            if error > bound:
+                return f"its relative RMS error is {error:.2g}, and the bound is {bound:g}"
     return None
 
 

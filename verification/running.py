@@ -25,11 +25,11 @@ class Engine:
     """One way to run models."""
 
     name: str
-    open_as_it_is: Callable[[ir.Model], Runner]
+    _open: Callable[[ir.Model], Runner]
 
     def open(self, model: ir.Model) -> Runner:
         """With the same random numbers on every run. Raises RunError if it does not load."""
-        return repeatable(model, self.open_as_it_is)
+        return repeatable(model, self._open)
 
 
 def open_runner(

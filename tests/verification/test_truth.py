@@ -6,8 +6,8 @@ import pytest
 
 import opwright
 from opwright.models import loading
+from opwright.verification import noise
 from opwright.verification.difference import Tolerance
-from opwright.verification.rounding import Sensitivity
 from opwright.verification.running import STOCK
 from tests.support import assert_same, cli, run_stock
 from tests.verification.models import F32, model, normal
@@ -58,13 +58,15 @@ def test_a_constant_output_is_compared():
     assert opwright.verify(*models).status == "mismatch"
 
 
-def test_each_run_with_noise_is_a_new_draw():
-    original = loading.load(model("g (float[64] x) => (float[64] y) { y = Exp(x) }"))
-    run = Sensitivity(original, STOCK, Tolerance())._noisy
-    feeds = {"x": normal(64)}
-    first, second = run(feeds), run(feeds)
-    assert not np.array_equal(first, second)
-    assert_same(first, [np.exp(feeds["x"])], 1e-5)
+@pytest.mark.parametrize("opset", [7, 17, 23])
+def test_each_draw_of_noise_moves_the_last_bits_anew(opset):
+    omitting = 'z, "", spread = LayerNormalization(x, x)' if opset >= 17 else "z = Neg(x)"
+    text = f"g (float[67] x) => (float[67] y, float[67] z) {{ y = Exp(x)  {omitting} }}"
+    run = STOCK.open(noise.with_noise(loading.load(model(text, opset)), Tolerance()))
+    x = np.append(normal(64), F32([0, np.inf, -np.inf]))
+    first, second = (run({"x": x} | noise.draw(number))[:1] for number in (0, 1))
+    assert np.mean(first[0] != second[0]) > 0.7
+    assert_same(first, [np.exp(x)], 1e-5)
 
 
 def quantized_layers(activation, gain=1.0):

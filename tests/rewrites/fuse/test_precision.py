@@ -7,6 +7,7 @@ import pytest
 import opwright
 from opwright.ops.builtin.linear16 import definition
 from opwright.rewrites.fuse.linear import precision
+from opwright.verification.difference import Tolerance, value_difference
 from tests.support import assert_same, cli, kernels_that_ran, op_types, run_stock, run_with_kernels
 from tests.verification.models import model, normal
 
@@ -95,6 +96,12 @@ def test_verification_still_catches_a_defect(monkeypatch, engine):
     weights = np.sign(normal(DEPTH, COLUMNS))
     with pytest.raises(opwright.MismatchError, match=f"on {engine}"):
         opwright.rewrite(layer(weights), fuse=True, precision=16, inputs={"x": weights.T[:4]})
+
+
+def test_the_bound_on_the_whole_output_is_tighter_than_that_on_one_value():
+    expected, bound = normal(50, 64), Tolerance(rounded_to_16_bits=True)
+    assert value_difference(expected * np.float32(1.003), expected, bound) is None
+    assert "relative RMS" in value_difference(expected * np.float32(1.007), expected, bound)
 
 
 def test_the_command_takes_the_option(tmp_path):
