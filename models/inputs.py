@@ -46,13 +46,16 @@ def _conform_tensor(array: Array, value: ir.Value) -> Array:
 
 
 def check_shape(shape: Sequence[int], value: ir.Value) -> None:
+    if not fits(shape, value):
+        raise InputError(f"the input {value.name!r} has shape {value.shape}, not {list(shape)}")
+
+
+def fits(shape: Sequence[int], value: ir.Value) -> bool:
     if value.shape is None:
-        return
-    fits = len(shape) == len(value.shape) and all(
+        return True
+    return len(shape) == len(value.shape) and all(
         not is_fixed(dim) or dim == size for dim, size in zip(value.shape, shape, strict=True)
     )
-    if not fits:
-        raise InputError(f"the input {value.name!r} has shape {value.shape}, not {list(shape)}")
 
 
 def is_fixed(dim: int | ir.SymbolicDim) -> bool:

@@ -33,7 +33,7 @@ def load(source: ModelSource) -> ir.Model:
 
 
 def load_with_flaws(source: ModelSource) -> tuple[ir.Model, list[Flaw]]:
-    """As `load`, with what had to be repaired in the order and the names of its nodes."""
+    """As `load`, with the flaws that were repaired on the way."""
     if isinstance(source, ir.Model):
         model = source.clone()
     elif isinstance(source, onnx.ModelProto):
@@ -47,7 +47,11 @@ def load_with_flaws(source: ModelSource) -> tuple[ir.Model, list[Flaw]]:
     limits.check_calls(model)
     _check_tensors(model)
     data_files.resolve(model)
-    flaws = [*_order_nodes(model), *repairs.rename_namesakes(model)]
+    flaws = [
+        *_order_nodes(model),
+        *repairs.rename_namesakes(model),
+        *repairs.relabel_weights(model),
+    ]
     repairs.wrap_string_constants(model)
     return model, flaws
 

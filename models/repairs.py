@@ -16,6 +16,7 @@ from opwright.models.graphs import (
     subgraphs,
     to_tensor,
 )
+from opwright.models.inputs import fits
 
 
 def sort_nodes(model: ir.Model) -> list[Flaw]:
@@ -57,6 +58,28 @@ def rename_namesakes(model: ir.Model) -> list[Flaw]:
         return []
     problem = f"the node name {shared[0]!r}{and_more(set(shared))} is a duplicate"
     return [Flaw(problem, "each node now has a name of its own", tolerated_by=OPENVINO)]
+
+
+def relabel_weights(model: ir.Model) -> list[Flaw]:
+    """Declare each weight as it is stored, unless its declaration is the model's interface."""
+    problems = []
+    for graph in all_graphs(model):
+        for value in graph.initializers.values():
+            tensor = value.const_value
+            if tensor is None or value.is_graph_input() or value.is_graph_output():
+                continue
+            if value.dtype not in (None, tensor.dtype) or not fits(tensor.shape.numpy(), value):
+                problems.append(f"the weight {value.name!r}")
+                value.type, value.shape = (
+                    ir.TensorType(tensor.dtype),
+                    ir.Shape(tensor.shape.numpy()),
+                )
+    if not problems:
+        return []
+    problem = f"{problems[0]}{and_more(problems)} is declared in another type or shape than it has"
+    return [
+        Flaw(problem, "it is now declared as it is stored", tolerated_by=ONNXRUNTIME + OPENVINO)
+    ]
 
 
 def forget_untyped_sequences(graph: onnx.GraphProto) -> None:

@@ -87,7 +87,7 @@ def _known_faults(model: ir.Model) -> dict[str, str]:
         for node in inner
         if (fault := quirks.find("onnxruntime", node))
     } | {
-        each.outputs[0].name or "": f"{describe(node)}: {overflowing_masks.REASON}"
+        each.outputs[0].name or "": f"{describe(node)}: {overflowing_masks.OBJECTION.reason}"
         for node in graph.all_nodes()
         for each in overflowing_masks.overflowed_nodes(node)
         if each.op_type in ("Cast", "CastLike")

@@ -105,7 +105,7 @@ class Driver:
         if (objection := self.target.objection(node, self.facts)) is None:
             return
         is_worth_trying = objection.may_be_lowered and not self._lowers_in_vain(node, chain)
-        if not (is_worth_trying and self._try(Stage.LOWER, node, chain)):
+        if not (is_worth_trying and self._try(Stage.LOWER, node, chain, objection.only_rule)):
             (self.log.wrong if objection.runs else self.log.illegal)[node] = objection.reason
 
     def _lowers_in_vain(self, node: ir.Node, chain: Chain) -> bool:
@@ -135,14 +135,14 @@ class Driver:
             self.log, self._is_rehearsing = log, False
         return is_in_vain
 
-    def _try(self, stage: Stage, node: ir.Node, chain: Chain) -> bool:
+    def _try(self, stage: Stage, node: ir.Node, chain: Chain, only: str | None = None) -> bool:
         if self._is_malformed:
             return False
         name = op_name(node)
         if (rules := self._ordered.get((stage, name))) is None:
             rules = [*self._rules[stage, name], *self._rules[stage, ANY_OP]]
             rules = self._ordered[stage, name] = sorted(rules, key=lambda rule: rule.order)
-        for rule in rules:
+        for rule in rules if only is None else [each for each in rules if each.name == only]:
             if (written := self._apply(rule, node, chain)) is not None:
                 self.log.changes[rule.name, name] += 1
                 self._visit_all(written, (*chain, rule.name))

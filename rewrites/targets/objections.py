@@ -21,6 +21,8 @@ class Severity(enum.Enum):
 class Objection:
     reason: str
     severity: Severity = Severity.UNSUPPORTED
+    only_rule: str | None = None
+    """The one rule that helps, if others would replace the node and keep its fault."""
 
     @property
     def runs(self) -> bool:

@@ -9,9 +9,14 @@ import onnx_ir as ir
 from opwright.graph.facts import constant_of
 from opwright.models import dtypes
 from opwright.models.graphs import element_type, op_name, to_array
+from opwright.rewrites.targets.objections import Objection, Severity
 
 SOFTMAX_OPS = ("LogSoftmax", "Softmax")
-REASON = "its mask overflows in a Cast to float16, so a wholly masked row is NaN"
+OBJECTION = Objection(
+    "its mask overflows in a Cast to float16, so a wholly masked row is NaN",
+    Severity.WRONG_RESULT,
+    only_rule="keep-mask-in-float32",
+)
 
 # The ops between a mask's constant and the Softmax.
 _CARRYING = frozenset(

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from opwright.graph.facts import Facts, shape_of
 from opwright.ops import catalog
 from opwright.rewrites.targets import overflowing_masks, validity
-from opwright.rewrites.targets.objections import Objection, Severity, wrong_result
+from opwright.rewrites.targets.objections import Objection, Severity
 
 CPU = "cpu"
 _ANY_RANK = sys.maxsize
@@ -102,7 +102,7 @@ class Target:
         if node.op_type not in overflowing_masks.SOFTMAX_OPS or self.name == CPU:
             return None
         overflows = overflowing_masks.overflowed_nodes(node)
-        return wrong_result(overflowing_masks.REASON) if overflows else None
+        return overflowing_masks.OBJECTION if overflows else None
 
     def _objection_to_ranks(self, node: ir.Node) -> Objection | None:
         if self.highest_rank == _ANY_RANK or node.op_type == "Constant":

@@ -50,6 +50,12 @@ def test_a_wholly_masked_row_is_finite(name, huge):
     assert_same(run_stock(result, feeds), expected, 2e-3)
 
 
+def test_without_the_rule_there_is_only_a_warning():
+    report = opwright.rewrite(masked(MASKINGS["added"]), skip=["keep-mask-in-float32"]).report
+    assert report.changes == []
+    assert "overflows" in report.warnings[0]
+
+
 @pytest.mark.parametrize("huge", ["-65504", "-inf"])
 def test_a_mask_that_float16_holds_is_left(huge):
     assert opwright.rewrite(masked(MASKINGS["added"], huge), verify=False).report.changes == []

@@ -53,6 +53,17 @@ def test_flaw_is_named_and_repaired(name):
     assert opwright.rewrite(result.model, verify=False).report.repairs == []
 
 
+@pytest.mark.parametrize("label", ["float[5] w", "float16[2] w"])
+def test_a_weight_is_declared_as_it_is_stored(label):
+    model = parse("g (float[2] x) => (float[2] y) <float[2] w = {1, 2}> {y = Add(x, w)}")
+    model.graph.value_info.extend(parse(f"g ({label}) => () {{}}").graph.input)
+    assert not opwright.check(model) and opwright.check(model, "cpu")
+    result = opwright.rewrite(model)
+    assert "the weight 'w'" in result.report.repairs[0]
+    onnx.checker.check_model(result.to_proto(), full_check=True)
+    assert_same(run_stock(result, {"x": np.ones(2, np.float32)}), [np.float32([2, 3])])
+
+
 def two_inputs(nodes):
     return parse(
         f"""g (float[2,C] a, float[2,C] b) => (float[?,?] y) <int64[1] last = {{1}}> {{
