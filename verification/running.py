@@ -36,6 +36,7 @@ def open_runner(
     model: ir.Model, with_kernels: bool = True, timeout_seconds: float | None = _SECONDS_PER_RUN
 ) -> runners.OnnxRuntimeRunner:
     options = runners.quiet_options()
+    options.enable_cpu_mem_arena = False  # several sessions are open, and each would keep its peak
     if with_kernels and has_custom_ops(model):
         session.register(options)
     if session.EXTENSIONS_DOMAIN in model.opset_imports:
