@@ -193,10 +193,13 @@ WITHOUT_ARITHMETIC = """Bernoulli BlackmanWindow Cast CastLike CenterCropPad Com
     Dropout Flatten Gather GatherND GlobalMaxPool HammingWindow HannWindow Hardmax Identity Or Pack
     Pad Pow Reshape Resize Scan SequenceMap Shape Size SpaceToDepth Split TensorScatter TopK Trilu
     Unpack Unsqueeze Where Xor OptionalGetElement OptionalHasElement GRU LSTM RNN
-    ConcatFromSequence SequenceAt SequenceLength SplitToSequence ArgMax ArgMin"""
+    ConcatFromSequence SequenceAt SequenceLength SplitToSequence ArgMax ArgMin MaxPool Slice
+    Squeeze Transpose"""
 # These are sums of products, which overflow in the kernels too. They have tests of their own.
 PRODUCTS = """AffineGrid Attention CausalConvWithState Conv ConvTranspose DequantizeLinear
     FlexAttention GroupedMatMul LinearAttention RotaryEmbedding ScatterElements ScatterND Einsum"""
+# These saturate or are exact in integers, and are compared with onnxruntime's kernels elsewhere.
+QUANTIZED = "ConvInteger MatMulInteger QLinearConv QLinearMatMul QuantizeLinear"
 
 
 def test_every_body_and_every_rule_is_accounted_for():
@@ -207,7 +210,7 @@ def test_every_body_and_every_rule_is_accounted_for():
         rule for rule in all_rules() if rule.stage is Stage.LOWER and rule.name != "merge-axes"
     ]
     roots = {root for rule in rules for root in rule.roots}
-    listed = {*CASES, *f"{TESTED_BELOW} {WITHOUT_ARITHMETIC} {PRODUCTS}".split()}
+    listed = {*CASES, *f"{TESTED_BELOW} {WITHOUT_ARITHMETIC} {PRODUCTS} {QUANTIZED}".split()}
     assert (with_body | roots) & {schema.name for schema in schemas} <= listed
 
 
