@@ -2,12 +2,14 @@
 
 import ctypes
 import functools
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 from onnx import numpy_helper
 
@@ -54,6 +56,7 @@ def _to_ort_value(array: Array) -> Any:
 def _from_ort_value(value: Any) -> Array:
     if value.element_type() == onnx.TensorProto.STRING:
         return np.asarray(value.numpy())
-    size = value.tensor_size_in_bytes()
+    # onnxruntime 1.20 cannot give the size in bytes.
+    size = (math.prod(value.shape()) * ir.DataType(value.element_type()).bitwidth + 7) // 8
     data = ctypes.string_at(value.data_ptr(), size) if size else b""
     return unpacked(data, value.element_type(), value.shape())

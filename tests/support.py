@@ -51,7 +51,8 @@ def kernels_that_ran(model, feeds, folder):
     session = opwright.InferenceSession(as_proto(model).SerializeToString(), options)
     session.run(None, feeds)
     events = json.loads(Path(session.end_profiling()).read_text())
-    return [_op_of(event["args"]["op_name"]) for event in events if event["cat"] == "Node"]
+    runs = [event for event in events if event["name"].endswith("_kernel_time")]
+    return [_op_of(event["args"]["op_name"]) for event in runs]
 
 
 def op_types(model):
