@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-hosts test-long test-cuda lint format bench bench-cuda mutants conformance table clean
+.PHONY: demo test test-slow test-hosts test-library test-long test-cuda lint format bench bench-cuda mutants conformance table clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -28,7 +28,10 @@ test-slow: $(VENV)/has-test
 	$(BIN)/pytest -m slow
 
 test-hosts: $(VENV)/has-test $(VENV)/has-bench
-	$(BIN)/pytest -m slow tests/hosts
+	$(BIN)/pytest -m slow tests/hosts/test_old_onnxruntime.py
+
+test-library: $(VENV)/has-test $(VENV)/has-bench
+	$(BIN)/pytest -m slow -rs $(addprefix tests/hosts/test_,library_hosts.py recipes.py installing_beside.py)
 
 test-long: $(VENV)/has-test
 	HYPOTHESIS_PROFILE=long NUMBA_BOUNDSCHECK=1 $(BIN)/pytest --timeout 0 tests/ops tests/api/test_random_graphs.py

@@ -24,3 +24,14 @@ def forget_rules_defined_by_the_test():
     yield
     if module := sys.modules.get("opwright.rewrites.engine.rule"):
         module.users_rules.clear()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Skip a test that needs kernels on a system that has none. On Linux it must fail."""
+    try:
+        return (yield)
+    except Exception as error:
+        if sys.platform != "linux" and "kernels run only on Linux" in str(error):
+            pytest.skip("kernels run only on Linux")
+        raise

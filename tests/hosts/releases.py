@@ -12,15 +12,21 @@ from tests.support import ROOT, as_proto
 RELEASES = ("1.17.3", "1.20.1", "1.23.2")
 
 
-def interpreter(release):
-    folder = ROOT / "build/hosts" / release
+def environment(name, packages):
+    """The interpreter of a virtual environment that holds these packages."""
+    folder = ROOT / "build/hosts" / name
     python, installed = folder / "bin/python", folder / "installed"
     if not installed.exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True, timeout=300)
-        packages = [f"onnxruntime=={release}", "numpy<2" if release == RELEASES[0] else "numpy"]
-        subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True, timeout=900)
+        command = [python, "-m", "pip", "install", "-q", "--no-compile", *packages]
+        subprocess.run(command, check=True, timeout=900)
         installed.touch()
     return python
+
+
+def interpreter(release):
+    numpy = "numpy<2" if release == RELEASES[0] else "numpy"
+    return environment(release, [f"onnxruntime=={release}", numpy])
 
 
 def run_on(release, jobs):
