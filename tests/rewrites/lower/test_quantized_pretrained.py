@@ -1,7 +1,6 @@
 """Pretrained models in each form of onnxruntime's quantizer. `pytest -s` prints the figures."""
 
 import importlib.util
-import itertools
 
 import numpy as np
 import onnx
@@ -13,7 +12,7 @@ from opwright.models.runners import OnnxRuntimeRunner
 from opwright.tools.mutants.subjects import SUBJECTS
 from opwright.tools.targets.runtimes import RUNTIMES
 from opwright.verification.difference import Tolerance
-from opwright.verification.rounding import with_noise
+from opwright.verification.noise import draw, with_noise
 from tests.rewrites.lower.quantized_models import FORMS, input_sets, quantized
 
 pytestmark = pytest.mark.slow
@@ -50,8 +49,9 @@ def test_stays_small_and_as_near_the_float_model(target, name, form):
     before = relative_errors(first_outputs(original, "portable", sets), floats)
     after = relative_errors(first_outputs(proto, target, sets), floats)
     # The noise is how far the original's error on one input moves when its last bits change.
-    noisy = ir.to_proto(with_noise(ir.load(path), Tolerance(), itertools.count(1)))
-    moved = relative_errors(first_outputs(noisy, "portable", sets), floats) - before
+    noisy = ir.to_proto(with_noise(ir.load(path), Tolerance()))
+    drawn = [feeds | draw(number) for number, feeds in enumerate(sets)]
+    moved = relative_errors(first_outputs(noisy, "portable", drawn), floats) - before
     noise = np.sqrt(np.mean(moved**2))
     growth = proto.ByteSize() / original.ByteSize() - 1
     print(f"{name} {form} {target}: {growth:+.1%}", end=" ")
