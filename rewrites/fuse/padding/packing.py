@@ -109,6 +109,8 @@ class _Packer:
                 pairs[value] = packed.unpack(g, self._all_rows[value], places, self._is_live)
             else:
                 pairs[value] = g.Gather(g.Squeeze(self._first_rows[value], [0]), self._first_places)
+                # Only the first token is left, so the file must not say that all of them are.
+                g.facts.annotate(value, (g.dim(value, 0), None, g.dim(value, 2)))
         return pairs
 
     def _nodes_read_at_first_token(self) -> set[ir.Node]:
