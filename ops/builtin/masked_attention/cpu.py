@@ -20,7 +20,7 @@ from opwright.ops.kernel.tiles import WIDTH
 _FEWEST_QUERIES_FOR_TILES = WIDTH // 2 + 1
 _MULTIPLICATIONS_PER_TASK = 1 << 15
 _TASKS_WANTED = 24
-# Each share of a head packs its keys and values anew, so it needs this many queries to pay.
+# Each task packs its head's keys and values again, which is worth it only for this many queries.
 _QUERIES_PER_SHARE = 512
 
 

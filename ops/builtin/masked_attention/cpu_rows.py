@@ -18,7 +18,7 @@ from opwright.ops.kernel.squares import dot_products
 # Enough independent sums to hide the latency of an FMA.
 _SPAN = 4 * LANES
 _VALUES_PER_RUN = 32
-# Not a literal, for which Numba would compile the rows a second time.
+# With a plain 0, Numba would compile a second copy of each function that it is passed to.
 _FIRST_ROW: Any = np.int64(0)
 
 

@@ -20,7 +20,7 @@ from opwright.ops.cuda import Buffer, Context, reads_on_host
 from opwright.ops.cuda.tiles import IN_PYTHON, program
 from opwright.ops.kernel import Tensor
 
-# The sides that `tl.dot` takes, up to what leaves room in shared memory.
+# A tile's side: `tl.dot` takes nothing narrower, and anything wider would fill shared memory.
 _NARROWEST, _WIDEST = 16, 128
 _VERY_LOW, _ROUNDING_MARGIN = tl.constexpr(-1000.0), tl.constexpr(1.01)
 _ABSENT: Any = Buffer(0, (0,), np.dtype(bool))

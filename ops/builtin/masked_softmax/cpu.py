@@ -106,7 +106,7 @@ def masked_softmax(
     if out.size == 0:
         return
     length = shape[-1]
-    # A quarter of a copy's share, since a row costs more than moving it does.
+    # A softmax costs several times as much as a copy, so its tasks may be a quarter of the size.
     rows_per_task = max(task_bytes(4 * out.nbytes) // (4 * length * out.itemsize), 1)
     inputs = (_rows_of(ctx, x, shape), _rows_of(ctx, flags, shape), _rows_of(ctx, offsets, shape))
     parallel_for(

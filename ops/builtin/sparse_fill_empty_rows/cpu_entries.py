@@ -53,7 +53,7 @@ def move(out: Entries, place: Any, source: Entries, entry: Any) -> None:
 def add_default(out: Entries, place: Any, row: Any, default: Any) -> None:
     out.values[at(place)] = default
     rank = rank_of(out.rank)
-    # Apart from the loop, which becomes a call that ranks 1 and 2 should not pay for.
+    # The loop compiles to a call of memset. These two stores let ranks 1 and 2 skip it.
     out.indices[at(rank * place + rank - 1)] = 0
     out.indices[at(rank * place)] = row
     for column in range(1, rank - 1):

@@ -22,7 +22,7 @@ from opwright.ops.builtin.sparse_fill_empty_rows.cpu_entries import (
 from opwright.ops.kernel import Context, jit, parallel_for, scratch
 from opwright.ops.kernel.memory import copy, fill
 
-# Shuffled rows show it within this many entries, which spares waking the other threads.
+# Shuffled rows are usually out of order this early, so look here before waking other threads.
 _GLANCE = 16
 
 
