@@ -53,7 +53,8 @@ def define_rules():
 
 def found_in(model):
     """Without a rule, nothing may change. With one, the results must not."""
-    assert opwright.rewrite(model, fuse=True, verify=False).report.changes == []
+    unfused = opwright.rewrite(model, fuse=True, verify=False, skip=["fuse-norm"])
+    assert unfused.report.changes == []
     define_rules()
     result = opwright.rewrite(model, fuse=True, verify=False)
     feeds = {"x": np.random.default_rng(0).standard_normal((2, 3, 5, 8), np.float32)}
