@@ -74,7 +74,14 @@ def _stretched(names: Sequence[str], count: int) -> list[str]:
 
 def type_text(type_: ir.TypeProtocol | None) -> str:
     """A type as schemas spell it, such as "seq(tensor(float))"."""
+    if type(type_) is ir.TensorType:  # nearly all are, and a large model asks a million times
+        return _tensor_text(type_.dtype)
     if isinstance(type_, ir.SequenceType | ir.OptionalType):
         kind = "seq" if isinstance(type_, ir.SequenceType) else "optional"
         return f"{kind}({type_text(type_.elem_type)})"
-    return f"tensor({type_.dtype.name.lower()})" if type_ and type_.dtype else "unknown"
+    return _tensor_text(type_.dtype) if type_ else "unknown"
+
+
+@functools.cache
+def _tensor_text(dtype: ir.DataType) -> str:
+    return f"tensor({dtype.name.lower()})" if dtype else "unknown"

@@ -17,7 +17,7 @@ RANDOM_OPS = frozenset(
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [
         attribute.value
-        for attribute in node.attributes.values()
+        for attribute in node.attributes.data.values()
         if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref()
     ]
 
@@ -26,7 +26,7 @@ def nested_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
     """`graph`, then every graph inside it."""
     yield graph
     for node in graph:
-        if node.attributes:
+        if node.attributes.data:  # the dict itself, which is much quicker to ask
             for subgraph in subgraphs(node):
                 yield from nested_graphs(subgraph)
 

@@ -8,14 +8,15 @@ import onnx_ir as ir
 from opwright.graph.facts import Facts, import_opsets
 from opwright.graph.schemas import NEWEST_OPSET, OLDEST_OPSET
 from opwright.models.errors import InputError
-from opwright.models.graphs import all_nodes, op_name
+from opwright.models.graphs import all_nodes, op_name, stored_tensors
 from opwright.rewrites import opsets, stored_bodies
 from opwright.rewrites.engine.discovery import all_rules
 from opwright.rewrites.engine.driver import Driver
 from opwright.rewrites.engine.log import Log
-from opwright.rewrites.engine.rule import GraphPass, Stage
+from opwright.rewrites.engine.rule import GraphPass, Stage, users_rules
 from opwright.rewrites.fuse.attention.logits import SOFTMAX_OP
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
+from opwright.rewrites.fuse.linear.products import SMALLEST_SIDE
 from opwright.rewrites.fuse.padding.packing import skip_padded_rows
 from opwright.rewrites.lower.standard.quantize import dequantize_weights_too
 from opwright.rewrites.recognize.aten.quantized import QUANTIZING_OPS
@@ -29,7 +30,7 @@ class Pass(NamedTuple):
     """A sweep with the rules of a stage, a pass over the whole graph, or a step of bookkeeping."""
     when: Callable[[Driver], bool] = lambda driver: True
     only_after_a_change: bool = False
-    """Whether it is needless unless the pass before it changed something."""
+    """Whether it is needless unless the model has changed since the same work was last done."""
 
 
 def _has_quantized_aten(driver: Driver) -> bool:
@@ -44,8 +45,22 @@ def _allows_16_bits(driver: Driver) -> bool:
     return _fuses(driver) and driver.target.allows_16_bits
 
 
+def _may_fuse_late(driver: Driver) -> bool:
+    """A sweep is spared in a model with no attention, no norm and no large weights."""
+    if not _fuses(driver):
+        return False
+    model = driver.facts.model
+    ops = {op_name(node) for node in all_nodes(model)}
+    return (
+        any(rule.stage is Stage.FUSE_LATE for rule in users_rules.values())
+        or not ops.isdisjoint((ATTENTION_OP, SOFTMAX_OP, "ReduceMean"))
+        or any(op.endswith("Normalization") for op in ops)
+        or any(tensor.size >= SMALLEST_SIDE**2 for tensor in stored_tensors(model))
+    )
+
+
 def _has_fused_attention(driver: Driver) -> bool:
-    ops = map(op_name, driver.facts.model.graph)
+    ops = map(op_name, all_nodes(driver.facts.model))
     return _fuses(driver) and any(op in (ATTENTION_OP, SOFTMAX_OP) for op in ops)
 
 
@@ -58,12 +73,12 @@ PASSES = (
     # What a lowering wrote, attention above all, may be worth fusing too.
     Pass(Stage.FUSE, _fuses, only_after_a_change=True),
     Pass(Stage.LOWER, _fuses, only_after_a_change=True),
-    Pass(Stage.FUSE_LATE, _fuses),
+    Pass(Stage.FUSE_LATE, _may_fuse_late),
     Pass(skip_padded_rows, _has_fused_attention),
     Pass(Stage.REDUCE_PRECISION, _allows_16_bits),
-    Pass(Stage.LOWER, _fuses),
+    Pass(Stage.LOWER, _fuses, only_after_a_change=True),
     Pass(dequantize_weights_too),
-    Pass(Stage.WIDEN, _fuses),
+    Pass(Stage.WIDEN, _has_fused_attention),
     Pass(stored_bodies.store),
 )
 GRAPH_PASSES = tuple(each.work for each in PASSES if isinstance(each.work, GraphPass))
@@ -92,14 +107,15 @@ def skippable() -> set[str]:
 
 def _run_passes(driver: Driver) -> None:
     driver.log.illegal.clear()
-    has_changed = False
+    changes_when_done: dict[object, int] = {}
     for work, when, only_after_a_change in PASSES:
-        changes_before = driver.log.changes.total()
-        if (has_changed or not only_after_a_change) and when(driver):
-            if isinstance(work, Stage):
-                driver.run(driver.facts.model.graph, work)
-            elif isinstance(work, GraphPass):
-                driver.run_pass(work)
-            else:
-                work(driver)
-        has_changed = driver.log.changes.total() > changes_before
+        is_up_to_date = changes_when_done.get(work) == driver.log.changes.total()
+        if (only_after_a_change and is_up_to_date) or not when(driver):
+            continue
+        if isinstance(work, Stage):
+            driver.run(driver.facts.model.graph, work)
+        elif isinstance(work, GraphPass):
+            driver.run_pass(work)
+        else:
+            work(driver)
+        changes_when_done[work] = driver.log.changes.total()

@@ -35,7 +35,7 @@ class Stage(enum.Enum):
     REDUCE_PRECISION = "precision"
     """With --precision 16, once the fusions are done."""
     WIDEN = "widen"
-    """With --fuse, last: float16 nodes move to float32 where the original kept that range."""
+    """Last: fused float16 attention moves to float32 where the original kept that range."""
 
 
 class Order(enum.IntEnum):

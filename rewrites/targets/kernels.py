@@ -17,6 +17,7 @@ from opwright.graph.facts import Facts, shape_of
 Signature: TypeAlias = tuple[tuple[str, str], ...]
 
 EVERY_OPSET = range(1, 1000)
+_SIGNATURES: dict[tuple[object, ...], Signature] = {}
 _CLEARER_NAMES = {"float": "float32", "double": "float64"}
 
 
@@ -27,8 +28,16 @@ def type_name(text: str) -> str:
 
 
 def signature_of(schema: OpSchema, node: ir.Node) -> Signature:
-    typed = schemas.typed_values(schema, node)
-    return tuple({(name, type_name(schemas.type_text(each.type))): None for name, each in typed})
+    key = (
+        schema,
+        len(node.inputs),
+        *(schemas.type_text(each.type if each else None) for each in (*node.inputs, *node.outputs)),
+    )
+    if key not in _SIGNATURES:
+        typed = schemas.typed_values(schema, node)
+        names = {(name, type_name(schemas.type_text(each.type))): None for name, each in typed}
+        _SIGNATURES[key] = tuple(names)
+    return _SIGNATURES[key]
 
 
 @functools.cache

@@ -33,7 +33,7 @@ WITHOUT_RESIDUAL = op(LINEAR)(
 # Weights that are shared between layers may be transposed for one of them.
 _WEIGHTS = through(constant("weights"), "Transpose")
 # For weights with a shorter side, the runtime's own MatMul is as fast.
-_SMALLEST_SIDE = 256
+SMALLEST_SIDE = 256
 
 
 @rule(Stage.FUSE_LATE, op("MatMul", "Gemm")("x", _WEIGHTS, optional("bias")))
@@ -43,7 +43,7 @@ def fuse_linear(g: Site, m: Match) -> Replacement:
     get, sizes = attribute_values(node).get, weights.const_value.shape.numpy()
     steps = steps_back(operands(node, 2)[1], "Transpose", is_no_op)
     is_transposed = (bool(get("transB")) + sum(_swaps_axes(step) for step, _ in steps)) % 2
-    if element_type(weights) != dtypes.FLOAT32 or len(sizes) != 2 or min(sizes) < _SMALLEST_SIDE:
+    if element_type(weights) != dtypes.FLOAT32 or len(sizes) != 2 or min(sizes) < SMALLEST_SIDE:
         return None
     depth, columns = sizes[::-1] if is_transposed else sizes
     is_plain = not get("transA") and get("alpha", 1) == get("beta", 1) == 1
