@@ -42,10 +42,13 @@ class Sensitivity:
         """Of the outputs whose `errors` are given, those which do not move as far by themselves."""
         movements = dict.fromkeys(errors, Errors())
         left = list(errors)
-        is_hopeless = not all(np.isfinite(each.largest) for each in errors.values())
-        for number in range(0 if is_hopeless else self._draws):
+        if not all(np.isfinite(each.largest) for each in errors.values()):
+            return left  # no rounding explains a NaN or another shape
+        for number in range(self._draws):
+            if not left:
+                break
             try:
-                moved = self._noisy({**feeds, **noise.draw(number)}) if left else []
+                moved = self._noisy({**feeds, **noise.draw(number)})
             except RunError:
                 break
             for position in left:
