@@ -244,6 +244,10 @@ def run_on_onnxruntime(
     node: ir.Node, inputs: Sequence[Any], opsets: Mapping[str, int]
 ) -> list[Any]:
     model, feeds = _single_node_model(node, inputs, opsets)
+    # Resize does not load unless the length of its `sizes` is declared.
+    for value in model.graph.input:
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+            dim.dim_value = feeds[value.name].shape[axis]
     return _spread(node, runners.OnnxRuntimeRunner(model)(feeds))
 
 

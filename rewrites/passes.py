@@ -21,6 +21,8 @@ from opwright.rewrites.fuse.padding.packing import skip_padded_rows
 from opwright.rewrites.lower.standard.quantize import dequantize_weights_too
 from opwright.rewrites.recognize.aten.quantized import QUANTIZING_OPS
 from opwright.rewrites.repairs import annotations
+from opwright.rewrites.static.sizes import inferred_annotations
+from opwright.rewrites.static.splits import join_slices
 from opwright.rewrites.targets import Target
 from opwright.rewrites.tidying import Tidier
 
@@ -35,6 +37,10 @@ class Pass(NamedTuple):
 
 def _has_quantized_aten(driver: Driver) -> bool:
     return any(op_name(node) in QUANTIZING_OPS for node in all_nodes(driver.facts.model))
+
+
+def _folds(driver: Driver) -> bool:
+    return driver.folds
 
 
 def _fuses(driver: Driver) -> bool:
@@ -68,6 +74,7 @@ PASSES = (
     Pass(stored_bodies.forget),
     Pass(Stage.PREPARE, _has_quantized_aten),
     Pass(Stage.RECOGNIZE),
+    Pass(Stage.FOLD, _folds),
     Pass(Stage.FUSE, _fuses),
     Pass(Stage.LOWER),
     # What a lowering wrote, attention above all, may be worth fusing too.
@@ -77,6 +84,7 @@ PASSES = (
     Pass(skip_padded_rows, _has_fused_attention),
     Pass(Stage.REDUCE_PRECISION, _allows_16_bits),
     Pass(Stage.LOWER, _fuses, only_after_a_change=True),
+    Pass(join_slices, _folds),
     Pass(dequantize_weights_too),
     Pass(Stage.WIDEN, _has_fused_attention),
     Pass(stored_bodies.store),
@@ -85,9 +93,16 @@ GRAPH_PASSES = tuple(each.work for each in PASSES if isinstance(each.work, Graph
 
 
 def rewrite_in_place(
-    model: ir.Model, target: Target, opset: int | None = None, skipped: Collection[str] = ()
+    model: ir.Model,
+    target: Target,
+    opset: int | None = None,
+    skipped: Collection[str] = (),
+    static: bool = False,
 ) -> Log:
-    """The passes run again whenever the model has to move to another opset."""
+    """The passes run again whenever the model has to move to another opset.
+
+    With `static`, whatever follows from the inputs' fixed sizes is folded.
+    """
     if unknown := set(skipped) - skippable():
         raise InputError(f"there is no rule {min(unknown)!r}; `opwright rules` lists them")
     if opset is not None and not OLDEST_OPSET <= opset <= NEWEST_OPSET:
@@ -95,8 +110,12 @@ def rewrite_in_place(
     tidier = Tidier(model)
     import_opsets(model, opset)
     driver = Driver(Facts(model), target, skipped)
+    driver.folds = static
     opsets.rewrite_at_best_opset(driver, opset, lambda: _run_passes(driver))
+    inferred = inferred_annotations(model.graph) if static else {}
     driver.log.flaws = annotations.restore_repaired(driver.facts)
+    for value, annotation in inferred.items():
+        value.type, value.shape = annotation
     tidier.tidy(target.newest_ir_version)
     return driver.log
 

@@ -8,7 +8,7 @@ from opwright.ops import catalog
 from opwright.rewrites.engine.rule import Rule, users_rules
 
 ENTRY_POINT_GROUP = "opwright.rules"
-_PACKAGES = ("recognize", "fuse", "lower")
+_PACKAGES = ("recognize", "static", "fuse", "lower")
 
 
 def all_rules() -> tuple[Rule, ...]:

@@ -38,6 +38,8 @@ class Driver:
         self.target = target
         self.skipped = skipped
         self.log = Log()
+        self.folds = False
+        """Whether the FOLD rules also apply to what other rules write."""
         self._rules: dict[tuple[Stage, str], list[Rule]] = defaultdict(list)
         for rule in all_rules():
             for root in rule.roots if rule.name not in skipped else ():
@@ -94,12 +96,20 @@ class Driver:
         elif self._stage is Stage.PREPARE:
             self._try(Stage.PREPARE, node, chain)
         # Any rule may write nodes that simplify, such as a sequence that is read at once.
-        elif (self._stage is Stage.RECOGNIZE or chain) and self._try(Stage.RECOGNIZE, node, chain):
+        elif (
+            (self._stage is Stage.RECOGNIZE or chain) and self._try(Stage.RECOGNIZE, node, chain)
+        ) or (self.folds and (self._stage is Stage.FOLD or chain) and self._fold(node, chain)):
             return
         elif self._stage is Stage.LOWER:
             self._lower(node, chain)
-        elif self._stage not in (None, Stage.RECOGNIZE):
+        elif self._stage not in (None, Stage.RECOGNIZE, Stage.FOLD):
             self._try(self._stage, node, chain)
+
+    def _fold(self, node: ir.Node, chain: Chain) -> bool:
+        """New constants may decide a branch, or the length of a sequence."""
+        return self._try(Stage.FOLD, node, chain) or (
+            not chain and self._try(Stage.RECOGNIZE, node, chain)
+        )
 
     def _lower(self, node: ir.Node, chain: Chain) -> None:
         if (objection := self.target.objection(node, self.facts)) is None:

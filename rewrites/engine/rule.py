@@ -26,6 +26,8 @@ class Stage(enum.Enum):
     """First, in a model with quantized ATen nodes."""
     RECOGNIZE = "recognize"
     """Always."""
+    FOLD = "fold"
+    """With --static: once the model is recognised, and then on all that a rule writes."""
     FUSE = "fuse"
     """With --fuse."""
     LOWER = "lower"

@@ -21,12 +21,12 @@ def fold_constant(g: Site, node: ir.Node) -> Replacement:
     if node.op_type == "Constant" or len(node.outputs) != 1 or node.domain:
         return None
     if node.op_type in ("Shape", "Size"):
-        return _static_shape(g, node)
+        return static_shape(g, node)
     known = g.constant(node.outputs[0])
     return None if known is None else g.const(known)
 
 
-def _static_shape(g: Site, node: ir.Node) -> Value | None:
+def static_shape(g: Site, node: ir.Node) -> Value | None:
     if (shape := g.shape(operands(node, 1)[0])) is None:
         return None
     shape = shape[node.attributes.get_int("start") : node.attributes.get_int("end")]
