@@ -15,6 +15,7 @@ from opwright.models.graphs import node_label, op_name
 from opwright.models.loading import ModelSource
 from opwright.rewrites import targets
 from opwright.rewrites.dry_run import Verdict, dry_run
+from opwright.rewrites.targets import interface
 from opwright.rewrites.targets.objections import Objection
 
 WHOLE_FILE = "(the file)"
@@ -73,6 +74,8 @@ def check(model: ModelSource, target: targets.Names = None) -> Check:
         verdicts, flaws = dry_run(loaded, targets.Target((runtime,)))
         flaws = flaws_on_loading + flaws
         findings += [_finding_of(flaw, runtime) for flaw in flaws if flaw.stops(runtime.name)]
+        unfit = interface.objections(loaded.graph, targets.Target((runtime,)))
+        verdicts += [Verdict(None, "", Objection(cause), cause) for cause in unfit]
         findings += _findings(verdicts, runtime)
     harmless = [flaw.problem for flaw in flaws if not any(map(flaw.stops, names))]
     return Check(names, findings, find_warnings(loaded), harmless)

@@ -21,6 +21,7 @@ from opwright.rewrites.lower.types import narrow_types
 from opwright.rewrites.repairs.annotations import forget_shapes
 from opwright.rewrites.repairs.axis_names import split_by_sizes
 from opwright.rewrites.repairs.types import repair_types
+from opwright.rewrites.targets import interface
 from opwright.verification.comparison import Comparison
 from opwright.verification.difference import Tolerance
 from opwright.verification.outcome import Verification, shapes_of
@@ -89,10 +90,14 @@ def rewrite(
     if (ambiguous := [str(flaw) for flaw in flaws if not flaw.is_repaired]) and not allow_partial:
         lines = "\n  ".join(["the file is invalid, and has more than one repair:", *ambiguous])
         raise IllegalModelError(f"{lines}\nCorrect it, or export or convert the model again.")
+    unfit = interface.objections(result.graph, chosen, _given_shapes(inputs, shapes or {}))
+    if unfit and not allow_partial:
+        raise IllegalModelError("\n".join(unfit))
     log = passes.rewrite_in_place(result, chosen, opset, skip)
-    if (illegal := _remaining(log.illegal, log)) and not allow_partial:
+    if (illegal := unfit + _remaining(log.illegal, log)) and not allow_partial:
         lines = "\n  ".join([f"some nodes cannot run on {chosen.name}:", *illegal])
         raise IllegalModelError(f"{lines}\nIf they may run elsewhere, give --allow-partial.")
+    chosen.finish(result)
     outcome = Verification("unverified", "verification was turned off")
     if original is not None:
         if log.flaws:

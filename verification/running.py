@@ -14,7 +14,8 @@ from opwright.models.interpreter import Interpreter
 from opwright.models.runners import Runner
 from opwright.ops import catalog
 from opwright.rewrites.engine.references import find_reference
-from opwright.rewrites.targets import overflowing_masks, quirks
+from opwright.rewrites.targets import overflowing_masks
+from opwright.rewrites.targets.runtimes.onnxruntime.adapter import ADAPTER as ONNXRUNTIME
 from opwright.verification.randomness import repeatable
 
 _SECONDS_PER_RUN = 300
@@ -81,12 +82,13 @@ def mended_faults(original: ir.Model, other: ir.Model) -> dict[str, str]:
 
 
 def _known_faults(model: ir.Model) -> dict[str, str]:
-    graph = infer_everything(model.clone()).model.graph
+    facts = infer_everything(model.clone())
+    graph = facts.model.graph
     return {
         node.outputs[0].name or "": f"{describe(node)}: {fault.reason}"
         for inner in nested_graphs(graph)
         for node in inner
-        if (fault := quirks.find("onnxruntime", node))
+        if (fault := ONNXRUNTIME.quirk_of(node, facts))
     } | {
         each.outputs[0].name or "": f"{describe(node)}: {overflowing_masks.OBJECTION.reason}"
         for node in graph.all_nodes()

@@ -7,23 +7,24 @@ from pathlib import Path
 from typing import TypeAlias
 
 from opwright.models.errors import InputError
+from opwright.rewrites.targets import adapter
 from opwright.rewrites.targets.onnxruntime_cpu import OnnxRuntimeCpu
+from opwright.rewrites.targets.table import Table
 from opwright.rewrites.targets.table_files import read_table
 from opwright.rewrites.targets.target import CPU, Runtime, Target
 
-__all__ = ["CPU", "PORTABLE", "TABLES", "Names", "Runtime", "Target", "built_in_names", "find"]
+__all__ = ["CPU", "PORTABLE", "Names", "Runtime", "Target", "built_in_names", "find"]
 
 # The name of a built-in target or the path of a TOML file, or several of those.
 Names: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
 PORTABLE = "portable"
-TABLES = Path(__file__).with_name("tables")
 # OpenVINO's CPU back end is built on oneDNN.
 ALIASES = {"onednn": "openvino"}
 
 
 def built_in_names() -> list[str]:
-    return [PORTABLE, CPU, *sorted(path.stem for path in TABLES.glob("*.toml"))]
+    return [PORTABLE, CPU, *adapter.tables()]
 
 
 def find(names: Names, fuse: bool = False, **options: bool) -> Target:
@@ -37,19 +38,30 @@ def find(names: Names, fuse: bool = False, **options: bool) -> Target:
 
 
 def _runtime(text: str) -> Runtime:
+    name = text.lower()
+    return _installed(name) if name in (PORTABLE, CPU) else _table(text)
+
+
+@functools.cache
+def _installed(name: str) -> Runtime:
+    return OnnxRuntimeCpu(name, standard_only=name == PORTABLE)
+
+
+def _table(text: str, extended_by: tuple[Path, ...] = ()) -> Table:
     if text.lower().endswith(".toml"):
-        return read_table(Path(text))
+        path = extended_by[-1].parent / text if extended_by else Path(text)
+        if path.resolve() in map(Path.resolve, extended_by):
+            raise InputError(f"{path} extends itself")
+        return read_table(path, path.stem, lambda base: _table(base, (*extended_by, path)))
     name = ALIASES.get(text.lower(), text.lower())
     if name == "mkldnn":
         raise InputError("MKL-DNN is now called oneDNN: use the target onednn")
-    if name not in built_in_names():
+    if name not in adapter.tables():
         known = ", ".join([*built_in_names(), *ALIASES])
         raise InputError(f"there is no target {text!r}; give one of {known}, or a .toml file")
     return _built_in(name)
 
 
 @functools.cache
-def _built_in(name: str) -> Runtime:
-    if name in (PORTABLE, CPU):
-        return OnnxRuntimeCpu(name, standard_only=name == PORTABLE)
-    return read_table(TABLES / f"{name}.toml")
+def _built_in(name: str) -> Table:
+    return read_table(adapter.tables()[name], name, _table)

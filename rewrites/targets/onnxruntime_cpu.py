@@ -23,7 +23,7 @@ from opwright.models.graphs import element_type
 from opwright.models.providers import CPU_PROVIDER
 from opwright.ops import catalog
 from opwright.ops.record import Op
-from opwright.rewrites.targets import extensions, quirks
+from opwright.rewrites.targets import extensions
 from opwright.rewrites.targets.kernels import (
     EVERY_OPSET,
     Kernel,
@@ -33,6 +33,7 @@ from opwright.rewrites.targets.kernels import (
     type_name,
 )
 from opwright.rewrites.targets.objections import Objection, unsupported
+from opwright.rewrites.targets.runtimes.onnxruntime.adapter import ADAPTER
 
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 _NO_LAST_VERSION = 2**31 - 1
@@ -104,12 +105,25 @@ def newest_ir_version() -> int:
     return _newest(onnx.IR_VERSION, lambda version: _loads(version, 13))
 
 
+def provider_settings() -> dict[str, Any]:
+    """What the table of every provider of the installed onnxruntime starts with."""
+    return {
+        "opsets": [1, newest_opset()],
+        "ir_version": newest_ir_version(),
+        "folds_constants": True,
+        "expands_functions": True,
+    }
+
+
 @dataclass(frozen=True)
 class OnnxRuntimeCpu:
     name: str
     standard_only: bool
     highest_rank = None
     runs_our_kernels = True
+    needs_static_shapes = False
+    interface_types = None
+    adapter = ADAPTER
 
     @property
     def description(self) -> str:
@@ -125,9 +139,7 @@ class OnnxRuntimeCpu:
         return newest_ir_version()
 
     def objection(self, node: ir.Node, facts: Facts) -> Objection | None:
-        return unsupported(self.objection_to_loading(node, facts)) or quirks.find(
-            "onnxruntime", node
-        )
+        return unsupported(self.objection_to_loading(node, facts)) or ADAPTER.quirk_of(node, facts)
 
     def objection_to_loading(self, node: ir.Node, facts: Facts) -> str | None:
         if op := catalog.find(node.domain, node.op_type):

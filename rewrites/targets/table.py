@@ -9,7 +9,7 @@ from opwright.graph import function_bodies, schemas
 from opwright.graph.constants import is_constant
 from opwright.graph.facts import Facts, is_tensor
 from opwright.models.graphs import op_name
-from opwright.rewrites.targets import quirks
+from opwright.rewrites.targets.adapter import Adapter
 from opwright.rewrites.targets.kernels import Kernel, missing_kernel, signature_of, type_name
 from opwright.rewrites.targets.objections import Objection, unsupported
 from opwright.rewrites.targets.onnxruntime_cpu import STANDARD_CPU
@@ -26,13 +26,27 @@ class Table:
     folds_constants: bool = False
     expands_functions: bool = False
     highest_rank: int | None = None
+    needs_static_shapes: bool = False
+    interface_types: frozenset[str] | None = None
+    default_types: frozenset[str] | None = None
+    """Of the ops that list none."""
+    removed: frozenset[str] = frozenset()
+    """The ops that it takes out of the table that it extends, function body and all."""
+    adapter: Adapter | None = None
     runs_our_kernels = False
 
     def objection(self, node: ir.Node, facts: Facts) -> Objection | None:
-        return unsupported(self._objection_to_loading(node, facts)) or quirks.find(self.name, node)
+        missing = unsupported(self._objection_to_loading(node, facts))
+        return missing or (self.adapter.quirk_of(node, facts) if self.adapter else None)
 
     def _objection_to_loading(self, node: ir.Node, facts: Facts) -> str | None:
-        if op_name(node) == "Constant" or (missing := self._missing(node, facts)) is None:
+        if op_name(node) == "Constant":
+            return None
+        if missing := self._missing(node, facts):
+            reason = f"{self.name} has no kernel {missing}"
+        elif self.adapter and (limit := self.adapter.quirk_of(node, facts, missing_kernel=True)):
+            reason = limit.reason
+        else:
             return None
         # A runtime keeps quantized weights as they are, to choose its integer kernels by them.
         may_fold = self.folds_constants and node.op_type != "DequantizeLinear"
@@ -41,11 +55,12 @@ class Table:
         )
         if is_folded and not STANDARD_CPU.objection_to_loading(node, facts):
             return None
-        if self.expands_functions and function_bodies.body_is_accepted(
-            node, facts, self._objection_to_loading
-        ):
+        if self.adapter and self.adapter.excuses and self.adapter.excuses(node, facts):
             return None
-        return f"{self.name} has no kernel {missing}"
+        may_expand = self.expands_functions and op_name(node) not in self.removed
+        if may_expand and function_bodies.body_is_accepted(node, facts, self._objection_to_loading):
+            return None
+        return reason
 
     def _missing(self, node: ir.Node, facts: Facts) -> str | None:
         opset = facts.model.opset_imports.get(node.domain, 1)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from opwright.graph.facts import Facts, shape_of
 from opwright.ops import catalog
 from opwright.rewrites.targets import overflowing_masks, validity
+from opwright.rewrites.targets.adapter import Adapter
 from opwright.rewrites.targets.objections import Objection, Severity
 
 CPU = "cpu"
@@ -37,6 +38,16 @@ class Runtime(Protocol):
 
     @property
     def runs_our_kernels(self) -> bool: ...
+
+    @property
+    def needs_static_shapes(self) -> bool: ...
+
+    @property
+    def interface_types(self) -> frozenset[str] | None:
+        """The types that a model's inputs and outputs may have."""
+
+    @property
+    def adapter(self) -> Adapter | None: ...
 
     def objection(self, node: ir.Node, facts: Facts) -> Objection | None:
         """As `Target.objection`, for a node that is valid ONNX."""
@@ -72,6 +83,10 @@ class Target:
         return self.asked_to_fuse and self.runs_our_kernels
 
     @property
+    def needs_static_shapes(self) -> bool:
+        return any(runtime.needs_static_shapes for runtime in self.runtimes)
+
+    @property
     def opsets(self) -> range:
         spans = [runtime.opsets for runtime in self.runtimes]
         return range(max(span.start for span in spans), min(span.stop for span in spans))
@@ -83,6 +98,11 @@ class Target:
     @functools.cached_property
     def highest_rank(self) -> int:
         return min(runtime.highest_rank or _ANY_RANK for runtime in self.runtimes)
+
+    def finish(self, model: ir.Model) -> None:
+        for runtime in self.runtimes:
+            if runtime.adapter and runtime.adapter.finish:
+                runtime.adapter.finish(model)
 
     def is_above_highest_rank(self, value: ir.Value | None) -> bool:
         return value is not None and len(shape_of(value) or ()) > self.highest_rank

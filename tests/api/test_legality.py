@@ -104,11 +104,12 @@ NEED_THE_EN_US_LOCALE = {
 
 @pytest.mark.slow
 def test_check_agrees_with_whether_onnxruntime_loads_the_node_tests():
+    from opwright.tools.targets.environments import process_of
     from opwright.tools.targets.node_tests import WILL_NOT_LOAD, node_tests, run_test
 
     disagreements, expected = set(), RUN_ALTHOUGH_CHECK_OBJECTS | LOAD_BUT_FAIL_AS_CHECK_SAYS
     for test in node_tests():
-        checked, outcome = opwright.check(test.model, "cpu"), run_test("cpu", test)
+        checked, outcome = opwright.check(test.model, "cpu"), run_test(process_of("cpu"), test)
         assert checked.repairs == [], test.name
         if checked.legal == (outcome.status == WILL_NOT_LOAD):
             disagreements.add(test.name)

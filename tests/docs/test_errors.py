@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from opwright.tools.targets.runtimes import RUNTIMES
+from opwright.tools.targets.environments import process_of
 from tests.hosts.releases import RELEASES, run_on
 from tests.support import CASES, ROOT, data_sets, parse
 
@@ -37,7 +37,7 @@ def messages_of(run, given):
 
 
 def on(runtime):
-    return lambda model, feeds: RUNTIMES[runtime].load(model)(list(feeds.values()))
+    return lambda model, feeds: process_of(runtime).load(model)(feeds)
 
 
 def assert_quotes_are_among(heading, messages):

@@ -7,6 +7,7 @@ import pytest
 import opwright
 from opwright.models.errors import IllegalModelError
 from opwright.tools.targets import node_tests
+from opwright.tools.targets.environments import process_of
 from tests.rewrites.lower.single_node import normal, single_node
 from tests.support import assert_same, op_types, parse, run_stock
 
@@ -218,14 +219,16 @@ def test_branches_of_different_shapes_need_opset_11():
 def test_no_node_test_of_onnx_goes_wrong_on_the_way_down(opset):
     outcomes = {}
     for test in node_tests.node_tests("^(?!.*_expanded)"):
-        if node_tests.run_test("cpu", test).status != node_tests.PASS:
+        if node_tests.run_test(process_of("cpu"), test).status != node_tests.PASS:
             continue
         try:
             proto = opwright.rewrite(test.model, "cpu", opset=opset, verify=False).to_proto()
         except IllegalModelError:
             continue
         onnx.checker.check_model(proto, full_check=True)
-        outcomes[test.name] = node_tests.run_test("cpu", test._replace(model=proto)).status
+        outcomes[test.name] = node_tests.run_test(
+            process_of("cpu"), test._replace(model=proto)
+        ).status
     assert len(outcomes) > (800 if opset >= 11 else 500)
     assert [name for name, status in outcomes.items() if status != node_tests.PASS] == []
 

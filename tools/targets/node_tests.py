@@ -10,10 +10,15 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.runner import Runner
 
-from opwright.tools.targets.runtimes import RUNTIMES
+from opwright.models.errors import RunError
+from opwright.rewrites.targets.running.process import CrashError, Process
 
 PASS = "pass"
 WILL_NOT_LOAD = "will not load"
+FAILS = "fails to run"
+CRASH = "crash or hang"
+WRONG = "wrong result"
+REFUSED = "refused"
 _LONGEST_DETAIL = 240
 
 
@@ -29,9 +34,6 @@ class NodeTest(NamedTuple):
 class Outcome(NamedTuple):
     status: str
     detail: str = ""
-
-
-CRASH = Outcome("crash or hang")
 
 
 def node_tests(pattern: str = "") -> list[NodeTest]:
@@ -58,20 +60,28 @@ def _as_data(data: Any) -> Any:
     return None if data is None else np.asarray(data)
 
 
-def run_test(runtime: str, test: NodeTest) -> Outcome:
+def run_test(process: Process, test: NodeTest) -> Outcome:
     """With the suite's own comparison and tolerances."""
     status = WILL_NOT_LOAD
     try:
-        run = RUNTIMES[runtime].load(test.model)
+        run = process.load(test.model)
         for inputs, expected in test.data_sets:
-            status = "fails to run"
-            actual = run(inputs)
-            status = "wrong result"
+            status = FAILS
+            actual = run(feeds_of(test.model, inputs))
+            status = WRONG
             if expected:  # a probe may only have to run
                 _assert_similar(actual, expected, test)
-    except Exception as error:  # the runtimes' errors share no base class
+    except CrashError as error:
+        return failure(CRASH, error)
+    except (RunError, AssertionError, TypeError, AttributeError) as error:  # if types differ
         return failure(status, error)
     return Outcome(PASS)
+
+
+def feeds_of(model: onnx.ModelProto, inputs: Sequence[Any]) -> dict[str, Any]:
+    stored = {tensor.name for tensor in model.graph.initializer}
+    names = [value.name for value in model.graph.input if value.name not in stored]
+    return dict(zip(names, inputs, strict=True))
 
 
 def _assert_similar(actual: list[Any], expected: list[Any], test: NodeTest) -> None:

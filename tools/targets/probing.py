@@ -1,7 +1,8 @@
 """Finding out what a runtime runs, by running it."""
 
-import functools
+import contextlib
 import itertools
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -10,15 +11,17 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
+from onnx.reference import ReferenceEvaluator
 
 from opwright.graph import schemas
 from opwright.models import dtypes
+from opwright.models.errors import RunError
 from opwright.models.graphs import RANDOM_OPS
 from opwright.rewrites.targets.kernels import type_name
+from opwright.rewrites.targets.running.process import Process
 from opwright.rewrites.targets.table_files import schemas_of
-from opwright.tools.targets import templates
-from opwright.tools.targets.isolation import Worker
-from opwright.tools.targets.node_tests import PASS, NodeTest, run_test
+from opwright.tools.targets import environments, templates
+from opwright.tools.targets.node_tests import PASS, NodeTest, feeds_of, run_test
 from opwright.tools.targets.templates import node_of, schema_of
 
 Passes = Callable[[NodeTest], bool]
@@ -29,19 +32,36 @@ _MOST_TRIES = 4
 _DTYPES = {f"tensor({each.name.lower()})": each.numpy() for each in ir.DataType if each}
 
 
-def probe(runtime: str, found: Mapping[str, list[NodeTest]]) -> dict[str, Any]:
+def probe(process: Process, found: Mapping[str, list[NodeTest]]) -> dict[str, Any]:
     """The [ops] of the runtime's table, from the tests that were found for each op."""
-    with Worker() as worker:
+    adapter = process.adapter
 
-        def passes(test: NodeTest) -> bool:
-            if node_of(test).op_type in RANDOM_OPS:
-                test = test._replace(data_sets=[(test.data_sets[0][0], [])])
-            loose = test._replace(rtol=_TOLERANCE, atol=_TOLERANCE)
-            outcome = worker.run(functools.partial(run_test, runtime), loose)
-            return outcome is not None and outcome.status == PASS
+    def passes(test: NodeTest) -> bool:
+        if node_of(test).op_type in RANDOM_OPS:
+            test = test._replace(data_sets=[(test.data_sets[0][0], [])])
+        elif not test.data_sets[0][1]:
+            test = test._replace(data_sets=[(test.data_sets[0][0], _expected(test))])
+        loose = test._replace(rtol=_TOLERANCE, atol=_TOLERANCE)
+        if adapter.prepare_probe:
+            loose = loose._replace(model=adapter.prepare_probe(loose.model))
+        return run_test(process, loose).status == PASS
 
-        entries = {op: _probe_op(tests, passes) for op, tests in found.items()}
+    entries = {op: _probe_op(tests, passes) for op, tests in found.items()}
     return {op: entry for op, entry in entries.items() if entry}
+
+
+def _expected(test: NodeTest) -> list[Any]:
+    """For a variant of a test. Empty if neither onnxruntime nor ONNX's reference runs it."""
+    feeds = feeds_of(test.model, test.data_sets[0][0])
+    with contextlib.suppress(RunError):
+        return environments.process_of("cpu").load(test.model)(feeds)
+    # The reference has errors of every kind for the types that it lacks.
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        outputs = list(map(np.asarray, ReferenceEvaluator(test.model).run(None, feeds)))
+        codes = (value.type.tensor_type.elem_type for value in test.model.graph.output)
+        declared = map(onnx.helper.tensor_dtype_to_np_dtype, codes)
+        return [each.astype(dtype) for each, dtype in zip(outputs, declared, strict=True)]
+    return []
 
 
 def _probe_op(tests: list[NodeTest], passes: Passes) -> Any:

@@ -1,70 +1,37 @@
 """`make table`: write the table of one built-in target again."""
 
-import importlib.resources
 import json
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-import onnxruntime
 import typer
 
-from opwright.graph import schemas
 from opwright.models.errors import InputError
 from opwright.rewrites import targets
-from opwright.rewrites.targets import onnxruntime_cpu, table_files
-from opwright.tools.targets import probing, published
-from opwright.tools.targets.runtimes import RUNTIMES
+from opwright.rewrites.targets import adapter, table_files
+from opwright.rewrites.targets.running.process import Process
+from opwright.tools.targets import environments, probing
 from opwright.tools.targets.templates import templates
 
-# Its table gives none.
-_COREML_TYPES = ["bool", "float16", "float32", "int32", "int64"]
-# From usability_checker.py, which onnxruntime ships beside the table.
-_COREML_HIGHEST_RANK = 5
 
+@dataclass(frozen=True)
+class _Survey:
+    target: str
+    source: Path | None
+    environment: Path | None
+    only: str
 
-def _provider(description: str, ops: dict[str, Any]) -> dict[str, Any]:
-    """What every provider of onnxruntime has in common."""
-    return {
-        "description": description,
-        "opsets": [1, onnxruntime_cpu.newest_opset()],
-        "ir_version": onnxruntime_cpu.newest_ir_version(),
-        "folds_constants": True,
-        "expands_functions": True,
-        "ops": ops,
-    }
+    @property
+    def process(self) -> Process:
+        return environments.process_of(self.target, self.environment)
 
-
-def _table(name: str, source: Path | None) -> dict[str, Any]:
-    host = f"onnxruntime {onnxruntime.__version__}"
-    if name == "openvino":
-        return {
-            "description": f"the CPU back end of {RUNTIMES[name].version}, probed by running it",
-            "opsets": [1, schemas.NEWEST_OPSET],
-            "folds_constants": True,
-            "ops": probing.probe(name, templates(with_onnxruntime_ops=False)),
-        }
-    if name == "webgpu":
-        description = f"{RUNTIMES[name].version} in {host}, probed by running it"
-        return _provider(description, probing.probe(name, templates(with_onnxruntime_ops=True)))
-    if name == "cuda":
-        description = f"the CUDA provider of {host}, from its registry; not run"
-        return _provider(description, published.cuda_ops())
-    if name == "coreml":
-        page = "tools/mobile_helpers/coreml_supported_mlprogram_ops.md"
-        markdown = (importlib.resources.files(onnxruntime) / page).read_text("utf-8")
-        description = f"the Core ML provider of {host} (ML Program), from its op table; not run"
-        limits = {"types": _COREML_TYPES, "highest_rank": _COREML_HIGHEST_RANK}
-        return _provider(description, published.coreml_ops(markdown)) | limits
-    if name != "tensorrt" or source is None:
-        raise InputError("give coreml, cuda, openvino, webgpu, or tensorrt and its operators.md")
-    release, opsets = published.tensorrt_release(markdown := source.read_text("utf-8"))
-    return {
-        "description": f"{release}, from its op table; not run",
-        "opsets": opsets,
-        "folds_constants": True,
-        "ops": published.tensorrt_ops(markdown),
-    }
+    def probe(self, with_onnxruntime_ops: bool = False, more: Sequence[str] = ()) -> dict[str, Any]:
+        found = templates(with_onnxruntime_ops, more)
+        chosen = {op: tests for op, tests in found.items() if re.search(self.only, op)}
+        return probing.probe(self.process, chosen)
 
 
 def _toml(value: Any) -> str:
@@ -83,12 +50,18 @@ def _entry(key: str, value: Any) -> str:
 
 def main(
     name: str,
-    source: Annotated[Path | None, typer.Argument(help="TensorRT's docs/operators.md.")] = None,
+    source: Annotated[Path | None, typer.Argument(help="What the table is read from.")] = None,
+    environment: environments.Option = None,
+    only: Annotated[str, typer.Option(help="Print the ops that match, and write nothing.")] = "",
 ) -> None:
+    runtime, _, version = name.partition("@")
+    if (found := adapter.find(runtime)) is None:
+        raise typer.BadParameter(f"{runtime} is none of {', '.join(adapter.names())}")
     try:
-        table = {"format": table_files.FORMAT, **_table(name, source)}
+        written = found.write_table(_Survey(name, source, environment, only))
     except InputError as error:
         raise typer.BadParameter(str(error)) from error
+    table = {"format": table_files.FORMAT, "runtime": runtime, **written}
     ops: Any = table.pop("ops")
     lines = [
         f"# Written by `make table TARGET={name}`.",
@@ -96,9 +69,13 @@ def main(
         "\n[ops]",
         *(_entry(*pair) for pair in ops.items()),
     ]
-    path = targets.TABLES / f"{name}.toml"
+    if only:
+        print(*lines, sep="\n")
+        return
+    path = found.folder / f"{version or 'table'}.toml"
     path.write_text("\n".join([*lines, ""]))
-    print(f"Wrote {len(table_files.read_table(path).kernels)} ops to {path}.")
+    targets.find(path)
+    print(f"Wrote {len(ops)} ops to {path}.")
 
 
 if __name__ == "__main__":

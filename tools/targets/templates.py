@@ -16,7 +16,7 @@ from opwright.models.errors import OpwrightError
 from opwright.rewrites.engine.discovery import all_rules
 from opwright.tools.targets.node_tests import NodeTest, node_tests
 
-# Ops that ONNX's node tests leave out. These only have to run, on inputs of ones.
+# Ops that ONNX's node tests leave out. Their integer inputs are ones.
 _UNTESTED = (
     "(float[2] x) => (float[2] y) {y = RandomNormalLike(x)}",
     "(float[2] x) => (float[2] y) {y = RandomUniformLike(x)}",
@@ -48,9 +48,10 @@ _ONNXRUNTIME_ONLY = (
 )
 
 
-def templates(with_onnxruntime_ops: bool) -> dict[str, list[NodeTest]]:
+def templates(with_onnxruntime_ops: bool, more: Collection[str] = ()) -> dict[str, list[NodeTest]]:
     """By op, as tables spell it."""
-    written = map(_from_text, (*_UNTESTED, *(_ONNXRUNTIME_ONLY if with_onnxruntime_ops else ())))
+    texts = (*_UNTESTED, *more, *(_ONNXRUNTIME_ONLY if with_onnxruntime_ops else ()))
+    written = map(_from_text, texts)
     by_op = defaultdict(list)
     for test in (*node_tests(), *written):
         node, *others = test.model.graph.node
@@ -69,6 +70,10 @@ def _from_text(text: str) -> NodeTest:
     inputs = [
         np.ones([dim.dim_value for dim in each.shape.dim], _dtype(each.elem_type)) for each in types
     ]
+    random = np.random.default_rng(0)
+    for each in inputs:
+        if each.dtype.kind == "f":
+            each[...] = random.uniform(0.1, 1, each.shape)
     return NodeTest(text, model, [(inputs, [])], 0, 0)
 
 

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from opwright.graph.builder import Value
 from opwright.rewrites.engine.rule import Order, Site, Stage, rule
-from opwright.rewrites.targets.quirks import is_swallowed_by_a_layer_norm
+from opwright.rewrites.targets.runtimes.onnxruntime.quirks import is_swallowed_by_a_layer_norm
 
 
 @rule(Stage.LOWER, "Cast", order=Order.FIRST)

@@ -9,7 +9,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import opwright
-from opwright.tools.targets.runtimes import RUNTIMES
+from opwright.tools.targets.environments import process_of
 from tests.support import assert_same, run_stock
 
 _random = np.random.default_rng(0)
@@ -73,4 +73,6 @@ def assert_lowers(op, inputs, outputs=1, *, tolerance=2e-5, **attributes):
 def run_openvino(proto, feeds):
     if importlib.util.find_spec("openvino") is None:
         pytest.skip("OpenVINO is not installed")
-    return RUNTIMES["openvino"].load(proto)([feeds[value.name] for value in proto.graph.input])
+    return process_of("openvino").load(proto)(
+        {each.name: feeds[each.name] for each in proto.graph.input}
+    )

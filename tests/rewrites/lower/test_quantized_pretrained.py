@@ -10,7 +10,7 @@ import pytest
 import opwright
 from opwright.models.runners import OnnxRuntimeRunner
 from opwright.tools.mutants.subjects import SUBJECTS
-from opwright.tools.targets.runtimes import RUNTIMES
+from opwright.tools.targets.environments import process_of
 from opwright.verification.difference import Tolerance
 from opwright.verification.noise import draw, with_noise
 from tests.rewrites.lower.quantized_models import FORMS, input_sets, quantized
@@ -23,8 +23,8 @@ def first_outputs(proto, target, sets):
     if target == "portable":
         runner = OnnxRuntimeRunner(proto)
         return [runner(feeds)[0] for feeds in sets]
-    run = RUNTIMES[target].load(proto)
-    return [run([feeds[value.name] for value in proto.graph.input])[0] for feeds in sets]
+    run = process_of(target).load(proto)
+    return [run(feeds)[0] for feeds in sets]
 
 
 def relative_errors(actual, expected):

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import opwright
-from opwright.tools.targets.runtimes import RUNTIMES
+from opwright.tools.targets.environments import process_of
 from tests.api.test_cases import MENDABLE, assert_matches
 
 pytestmark = [
@@ -16,7 +16,7 @@ pytestmark = [
 
 
 def run_on_openvino(model, feeds):
-    return RUNTIMES["openvino"].load(model)(list(feeds.values()))
+    return process_of("openvino").load(model)(feeds)
 
 
 def is_representable(case):

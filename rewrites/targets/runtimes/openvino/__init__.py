@@ -1,0 +1,1 @@
+"""OpenVINO's CPU back end."""

@@ -1,0 +1,17 @@
+from typing import Any
+
+from opwright.graph import schemas
+from opwright.rewrites.targets.adapter import Adapter, Survey
+from opwright.rewrites.targets.runtimes.openvino.quirks import QUIRKS
+
+
+def _table(survey: Survey) -> dict[str, Any]:
+    return {
+        "description": f"the CPU back end of {survey.process.version}, probed by running it",
+        "opsets": [1, schemas.NEWEST_OPSET],
+        "folds_constants": True,
+        "ops": survey.probe(),
+    }
+
+
+ADAPTER = Adapter("openvino", _table, QUIRKS, requirements=lambda _: ["openvino"])
