@@ -21,6 +21,7 @@ from opwright.rewrites.lower.types import narrow_types
 from opwright.rewrites.repairs.annotations import forget_shapes
 from opwright.rewrites.repairs.axis_names import split_by_sizes
 from opwright.rewrites.repairs.types import repair_types
+from opwright.rewrites.static.sizes import pin_inputs
 from opwright.rewrites.targets import interface
 from opwright.verification.comparison import Comparison
 from opwright.verification.difference import Tolerance
@@ -58,6 +59,7 @@ def rewrite(
     allow_narrowing: bool = False,
     ignore_padding: bool = False,
     precision: int = 32,
+    static: bool = False,
 ) -> Result:
     """Make a copy of `model` that runs on `target`: "portable", or "cpu" if `fuse` is set.
 
@@ -66,7 +68,7 @@ def rewrite(
     `allow_partial` is set, MismatchError if verification finds a difference, and UnverifiedError
     if it finds no input to compare on. `ignore_padding` says that outputs' padded rows are not
     read, so a fused model may give zeros there. A `precision` of 16 lets kernels multiply in 16
-    bits.
+    bits. `static` makes `shapes` the model's own, and folds what follows from them.
     """
     if ignore_padding and not fuse:
         raise InputError("--ignore-padding has an effect only with --fuse")
@@ -84,6 +86,9 @@ def rewrite(
     )
     result, flaws = loading.load_with_flaws(model)
     flaws += split_by_sizes(result, _given_shapes(inputs, shapes or {}))
+    if static:
+        pin_inputs(result, shapes or {})
+        shapes = None
     original = result.clone() if verify else None
     nodes_before = _node_count(result)
     flaws += repair_types(result)
@@ -93,7 +98,7 @@ def rewrite(
     unfit = interface.objections(result.graph, chosen, _given_shapes(inputs, shapes or {}))
     if unfit and not allow_partial:
         raise IllegalModelError("\n".join(unfit))
-    log = passes.rewrite_in_place(result, chosen, opset, skip)
+    log = passes.rewrite_in_place(result, chosen, opset, skip, static)
     if (illegal := unfit + _remaining(log.illegal, log)) and not allow_partial:
         lines = "\n  ".join([f"some nodes cannot run on {chosen.name}:", *illegal])
         raise IllegalModelError(f"{lines}\nIf they may run elsewhere, give --allow-partial.")

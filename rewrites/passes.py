@@ -101,7 +101,7 @@ def rewrite_in_place(
 ) -> Log:
     """The passes run again whenever the model has to move to another opset.
 
-    With `static`, whatever follows from the inputs' fixed sizes is folded.
+    With `static`, or for a target that needs it, whatever follows from fixed sizes is folded.
     """
     if unknown := set(skipped) - skippable():
         raise InputError(f"there is no rule {min(unknown)!r}; `opwright rules` lists them")
@@ -110,9 +110,9 @@ def rewrite_in_place(
     tidier = Tidier(model)
     import_opsets(model, opset)
     driver = Driver(Facts(model), target, skipped)
-    driver.folds = static
+    driver.folds = static or target.needs_static_shapes
     opsets.rewrite_at_best_opset(driver, opset, lambda: _run_passes(driver))
-    inferred = inferred_annotations(model.graph) if static else {}
+    inferred = inferred_annotations(model.graph) if driver.folds else {}
     driver.log.flaws = annotations.restore_repaired(driver.facts)
     for value, annotation in inferred.items():
         value.type, value.shape = annotation

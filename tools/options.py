@@ -52,7 +52,7 @@ Shapes = Annotated[
     typer.Option(
         "--shape",
         metavar="NAME=SIZES",
-        help="For generated inputs, an input's shape (x=2,128) or an axis's size (batch=4).",
+        help="Pin an input's shape (x=2,128) or an axis's size (batch=4).",
     ),
 ]
 

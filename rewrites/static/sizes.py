@@ -28,11 +28,11 @@ def pin_inputs(model: ir.Model, pins: Mapping[str, int | Sequence[int]]) -> None
             value.shape = ir.Shape(given[name])
         elif (shape := shape_of(value)) is not None:
             value.shape = ir.Shape([_pinned(dim, axes) for dim in shape])
-    if options := missing_options(model.graph):
+    if options := _missing_options(model.graph):
         raise InputError(f"--static needs the size of every axis of the inputs: add {options}")
 
 
-def missing_options(graph: ir.Graph) -> str:
+def _missing_options(graph: ir.Graph) -> str:
     """The `--shape` options that would fix the inputs' open axes. Empty if there are none."""
     options: dict[str, None] = {}
     for value in filter(is_tensor, required_inputs(graph)):

@@ -27,6 +27,9 @@ def main(
     precision: Annotated[
         int, typer.Option(metavar="16|32", help="With 16, fused kernels may multiply in 16 bits.")
     ] = 32,
+    static: Annotated[
+        bool, typer.Option("--static", help="Make the sizes of --shape the model's own.")
+    ] = False,
     ignore_padding: options.IgnorePadding = False,
     skip: Annotated[list[str] | None, typer.Option(metavar="RULE", help="Turn a rule off.")] = None,
     allow_partial: Annotated[
@@ -64,6 +67,7 @@ def main(
             allow_narrowing=allow_narrowing,
             ignore_padding=ignore_padding,
             precision=precision,
+            static=static,
         )
     with console.working(f"Writing {output.name}"):
         result.save(output)
