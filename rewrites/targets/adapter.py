@@ -17,6 +17,7 @@ import onnx
 import onnx_ir as ir
 
 from opwright.graph.facts import Facts
+from opwright.models.errors import InputError
 from opwright.models.graphs import op_name
 from opwright.rewrites.targets.objections import Objection
 from opwright.rewrites.targets.quirks import EVERY_OP, Quirk
@@ -58,6 +59,8 @@ class Adapter:
     """Gives a changed copy of each probe, if it takes no model of one bare node."""
     excuses: Callable[[ir.Node, Facts], bool] | None = None
     """Whether a node needs no kernel there, as shape arithmetic that is meant for the CPU."""
+    has_cpu_fallback: bool = False
+    """Whether onnxruntime's CPU provider takes a node before its function body is tried."""
     finish: Callable[[ir.Model], None] | None = None
     """Makes its last changes to a rewritten model, which must not alter what that computes."""
     _quirks_by_op: dict[str, list[Quirk]] = field(default_factory=dict, repr=False)
@@ -82,6 +85,11 @@ class Adapter:
             if quirk.is_missing_kernel == missing_kernel and quirk.holds(node, facts):
                 return quirk.objection
         return None
+
+
+def read_from_source(survey: Survey) -> dict[str, Any]:
+    """The `write_table` of a runtime whose limits are in code that no program here can read."""
+    raise InputError(f"the table of {survey.target} is edited, from the sources that it names")
 
 
 @functools.cache

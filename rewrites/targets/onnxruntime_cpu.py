@@ -197,6 +197,14 @@ class OnnxRuntimeCpu:
 STANDARD_CPU = OnnxRuntimeCpu("cpu", standard_only=True)
 
 
+def has_cpu_kernel(node: ir.Node, facts: Facts) -> bool:
+    """For exactly this standard node's types, with no cast and no function body."""
+    if node.domain or (schema := schemas.find(node.op_type, facts.opset)) is None:
+        return False
+    kernels = registered_kernels(CPU_PROVIDER, "", node.op_type)
+    return not missing_kernel(kernels, schema, facts.opset, signature_of(schema, node))
+
+
 def _as_computed(name: str) -> str:
     """onnxruntime runs float16 nodes as float32, between casts of its own."""
     return "float32" if name == "float16" else name

@@ -1,6 +1,6 @@
 """What a runtime's quirks are written with: the faults of ops for which it has a kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -22,6 +22,11 @@ class Quirk(NamedTuple):
 
     def holds(self, node: ir.Node, facts: Facts) -> bool:
         return self.applies(node, facts) if self.reads_facts else self.applies(node)
+
+
+def limit(ops: str, reason: str, applies: Callable[..., bool], reads_facts: bool = False) -> Quirk:
+    """A form of these ops, separated by spaces, for which the runtime has no kernel."""
+    return Quirk(tuple(ops.split()), applies, Objection(reason), reads_facts, True)
 
 
 def input_at(node: ir.Node, position: int) -> ir.Value | None:
@@ -46,3 +51,34 @@ def size_at(value: ir.Value | None, axis: int) -> int | None:
 def gives_causal_scores(node: ir.Node) -> bool:
     is_asked_for = len(node.outputs) > 3 and attribute_of(node, "qk_matmul_output_mode") == 2
     return is_asked_for and bool(attribute_of(node, "is_causal"))
+
+
+def is_static(value: ir.Value | None) -> bool:
+    shape = None if value is None else shape_of(value)
+    return shape is not None and all(isinstance(size, int) for size in shape)
+
+
+def is_empty(value: ir.Value | None) -> bool:
+    """Whether it is known to have no elements."""
+    return value is not None and 0 in (shape_of(value) or ())
+
+
+def is_dilated(node: ir.Node) -> bool:
+    return max(attribute_of(node, "dilations") or [1]) > 1
+
+
+def has_uneven_pads(node: ir.Node) -> bool:
+    """Whether some axis gets more at one end than at the other."""
+    pads = list(attribute_of(node, "pads") or ())
+    return pads[: len(pads) // 2] != pads[len(pads) // 2 :]
+
+
+def has_further_outputs(node: ir.Node) -> bool:
+    return any(each.name for each in node.outputs[1:])
+
+
+def by_axis(node: ir.Node, values: Sequence[Any], axes: Sequence[int] | None) -> dict[int, Any]:
+    """Values that are given for these axes of the first input, or for all, by negative axis."""
+    rank = rank_of(input_at(node, 0)) or len(values)
+    named = range(rank) if axes is None else axes
+    return {axis % rank - rank: value for axis, value in zip(named, values, strict=False)}

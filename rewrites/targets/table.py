@@ -12,7 +12,7 @@ from opwright.models.graphs import op_name
 from opwright.rewrites.targets.adapter import Adapter
 from opwright.rewrites.targets.kernels import Kernel, missing_kernel, signature_of, type_name
 from opwright.rewrites.targets.objections import Objection, unsupported
-from opwright.rewrites.targets.onnxruntime_cpu import STANDARD_CPU
+from opwright.rewrites.targets.onnxruntime_cpu import STANDARD_CPU, has_cpu_kernel
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,8 @@ class Table:
         if self.adapter and self.adapter.excuses and self.adapter.excuses(node, facts):
             return None
         may_expand = self.expands_functions and op_name(node) not in self.removed
+        if self.adapter and self.adapter.has_cpu_fallback and has_cpu_kernel(node, facts):
+            return reason
         if may_expand and function_bodies.body_is_accepted(node, facts, self._objection_to_loading):
             return None
         return reason

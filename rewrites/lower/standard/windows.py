@@ -1,4 +1,4 @@
-"""Convolution and pooling in their own type, float64 above all, from slices of the input."""
+"""Convolution and pooling from slices, for the types and the windows that a target lacks."""
 
 import functools
 import itertools
@@ -10,9 +10,11 @@ import onnx_ir as ir
 
 from opwright.graph.builder import Decline, Value
 from opwright.graph.matching import operands
+from opwright.graph.removal import is_read
 from opwright.models import dtypes
+from opwright.models.graphs import attribute_values
 from opwright.ops.shapes import END
-from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.engine.rule import Order, Replacement, Site, Stage, rule
 
 _LARGEST_WINDOW = 1024
 
@@ -30,6 +32,32 @@ def conv_as_matmul(g: Site, node: ir.Node) -> Replacement:
     columns = _reshaped(g, stacked, batch, [groups, depth], functools.reduce(g.Mul, sizes))
     rows = g.Reshape(weights, [groups, filters // groups, depth])
     return _with_bias(g, node, _reshaped(g, g.MatMul(rows, columns), batch, [filters], *sizes))
+
+
+@rule(Stage.LOWER, "ConvTranspose", order=Order.FIRST)
+def conv_transpose_then_crop(g: Site, node: ir.Node) -> Replacement:
+    """Write a ConvTranspose with uneven or automatic padding as one with none, and Slice."""
+    x, weights, *bias = node.inputs
+    if weights is None or "output_shape" in node.attributes:
+        return None
+    kernel = _static_shape(g, weights)[2:]
+    rank = len(kernel)
+    extra = np.array(_ints(node, "output_padding", rank, 0))
+    before, after = np.reshape(_ints(node, "pads", 2 * rank, 0), (2, rank))
+    if _auto_pad(node).startswith("SAME"):
+        spans = (np.array(kernel) - 1) * _ints(node, "dilations", rank, 1)
+        total = spans + 1 + extra - _ints(node, "strides", rank, 1)
+        halves = total // 2, total - total // 2
+        before, after = halves if _auto_pad(node) == "SAME_UPPER" else halves[::-1]
+    if min(*before, *after) < 0:
+        return None
+    beyond = np.maximum(extra - after, 0).tolist()
+    given = attribute_values(node) | {"auto_pad": None, "pads": [0] * 2 * rank}
+    whole = g.ConvTranspose(x, weights, *bias, **given | {"output_padding": beyond})
+    ends = np.where(after > extra, extra - after, END)
+    is_padded = any((*before, *after))
+    cropped = g.Slice(whole, before, ends, list(range(2, 2 + rank))) if is_padded else whole
+    return None if any(g.target.objection(each, g.facts) for each in g.nodes) else cropped
 
 
 @rule(Stage.LOWER, "ConvTranspose")
@@ -69,6 +97,27 @@ def average_pool_as_sum(g: Site, node: ir.Node) -> Replacement:
     return _average(g, node, x)
 
 
+@rule(Stage.LOWER, "MaxPool", order=Order.FIRST)
+def max_pool_without_indices(g: Site, node: ir.Node) -> Replacement:
+    """Drop the indices of a MaxPool, if nothing reads them."""
+    if len(node.outputs) < 2 or is_read(node.outputs[1]):
+        return None
+    return [g.MaxPool(*node.inputs, **attribute_values(node) | {"storage_order": None}), None]
+
+
+@rule(Stage.LOWER, "MaxPool", order=Order.LATE)
+def dilated_max_pool_as_slices(g: Site, node: ir.Node) -> Replacement:
+    """Write a dilated MaxPool of floats as the Max of slices of its input."""
+    (x,), kernel = operands(node, 1), list(node.attributes["kernel_shape"].as_ints())
+    is_dilated = max(_ints(node, "dilations", 1, 1)) > 1
+    if not is_dilated or len(node.outputs) > 1 or not dtypes.is_float(g.dtype(x)):
+        return None
+    if node.attributes.get_int("ceil_mode", 0):
+        raise Decline("its last window may reach past the padding")
+    padded = _padded(g, node, x, kernel, g.const(-np.inf, g.dtype(x)))
+    return functools.reduce(g.Max, _taps(g, node, padded, kernel))
+
+
 def _average(g: Site, node: ir.Node, x: Value) -> Value:
     kernel = list(node.attributes["kernel_shape"].as_ints())
 
@@ -96,11 +145,11 @@ def _auto_pad(node: ir.Node) -> str:
     return node.attributes.get_string("auto_pad", "NOTSET")
 
 
-def _padded(g: Site, node: ir.Node, x: Value, kernel: Sequence[int]) -> Value:
+def _padded(g: Site, node: ir.Node, x: Value, kernel: Sequence[int], *fill: Value) -> Value:
     rank = len(kernel)
     if not _auto_pad(node).startswith("SAME"):
         pads = _ints(node, "pads", 2 * rank, 0)
-        return g.Pad(x, [0, 0, *pads[:rank], 0, 0, *pads[rank:]]) if any(pads) else x
+        return g.Pad(x, [0, 0, *pads[:rank], 0, 0, *pads[rank:]], *fill) if any(pads) else x
     strides = _ints(node, "strides", rank, 1)
     spans = (np.array(kernel) - 1) * _ints(node, "dilations", rank, 1)
     sizes = g.Concat(*(g.size(x, 2 + axis) for axis in range(rank)), axis=0)
@@ -108,7 +157,7 @@ def _padded(g: Site, node: ir.Node, x: Value, kernel: Sequence[int]) -> Value:
     smaller = g.Div(total, 2)
     halves = smaller, g.Sub(total, smaller)
     before, after = halves if _auto_pad(node) == "SAME_UPPER" else halves[::-1]
-    return g.Pad(x, g.Concat([0, 0], before, [0, 0], after, axis=0))
+    return g.Pad(x, g.Concat([0, 0], before, [0, 0], after, axis=0), *fill)
 
 
 def _taps(g: Site, node: ir.Node, x: Value, kernel: Sequence[int]) -> list[Value]:

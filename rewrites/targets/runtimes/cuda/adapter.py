@@ -5,6 +5,8 @@ import onnxruntime
 from opwright.rewrites.targets.adapter import Adapter, Survey
 from opwright.rewrites.targets.onnxruntime_cpu import provider_settings
 from opwright.rewrites.targets.runtimes import published
+from opwright.rewrites.targets.runtimes.cuda.quirks import QUIRKS
+from opwright.rewrites.targets.shape_arithmetic import stays_on_cpu
 
 
 def _table(survey: Survey) -> dict[str, Any]:
@@ -16,4 +18,4 @@ def _table(survey: Survey) -> dict[str, Any]:
     }
 
 
-ADAPTER = Adapter("cuda", _table)
+ADAPTER = Adapter("cuda", _table, QUIRKS, excuses=stays_on_cpu, has_cpu_fallback=True)
