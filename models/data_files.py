@@ -35,16 +35,6 @@ def relocated(tensor: ir.ExternalTensor, path: Path, folder: Path) -> ir.Externa
     )
 
 
-def reshaped(tensor: ir.TensorProtocol, shape: tuple[int, ...], name: str) -> ir.TensorProtocol:
-    """The tensor with another shape. External data is not read."""
-    if not isinstance(tensor, ir.ExternalTensor):
-        return ir.Tensor(tensor.numpy().reshape(shape), name=name)
-    place = tensor.location, tensor.offset, tensor.length
-    return ir.ExternalTensor(
-        *place, tensor.dtype, shape=ir.Shape(shape), name=name, base_dir=tensor.base_dir
-    )
-
-
 def swap_tensors(model: ir.Model, replacements: Replacements) -> Replacements:
     """Put other tensors into the model, and return the replacements that would undo that."""
     if not replacements:

@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 
 from opwright.ops.kernel.native import emit_c_call, intrinsic
-from opwright.ops.kernel.simd import VECTOR_BYTES, Vector, emit_shuffle
+from opwright.ops.kernel.simd import VECTOR_BYTES, Vector, emit_lanewise, emit_shuffle
 
 _INT16, _INT32 = ir.IntType(16), ir.IntType(32)
 # With VNNI, LLVM joins one of these and the addition after it into vpdpwssd.
@@ -23,18 +23,32 @@ def has_pair_products(typing: Any) -> Any:
     return types.boolean(), lambda *_: ir.IntType(1)(_HAS_PAIR_PRODUCTS)
 
 
+def _emit_rounded(builder: Any, floats: Any, factors: Any) -> Any:
+    """Words whose lower halves are `floats * factors` as int16, to the nearest."""
+    # Adding this leaves the nearest integer in a float's lowest bits, in any instruction set.
+    shifted = emit_lanewise(builder, "fmuladd", floats, factors, floats.type(1.5 * 2**23))
+    return builder.bitcast(shifted, ir.VectorType(_INT32, floats.type.count))
+
+
 @intrinsic
-def round_to_int16(typing: Any, vector: Any) -> Any:
-    """To the nearest. Each lane must fit."""
+def round_to_int16(typing: Any, vector: Any, factors: Any) -> Any:
+    """`vector * factors`, to the nearest. Each lane must fit."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        # Adding and subtracting this rounds in any instruction set, with no call into libm.
-        rounder = values[0].type(1.5 * 2**23)
-        whole = builder.fsub(builder.fadd(values[0], rounder), rounder)
-        wide = builder.fptosi(whole, ir.VectorType(_INT32, vector.lanes))
-        return builder.trunc(wide, ir.VectorType(_INT16, vector.lanes))
+        return builder.trunc(_emit_rounded(builder, *values), ir.VectorType(_INT16, vector.lanes))
 
-    return Vector(types.int16, vector.lanes)(vector), emit
+    return Vector(types.int16, vector.lanes)(vector, factors), emit
+
+
+@intrinsic
+def round_to_pairs(typing: Any, first: Any, second: Any, factors: Any) -> Any:
+    """Like `round_to_int16` for two vectors. Each int32 lane holds the same lane of both."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        low, high = (_emit_rounded(builder, each, values[2]) for each in values[:2])
+        return builder.or_(builder.and_(low, low.type(0xFFFF)), builder.shl(high, high.type(16)))
+
+    return Vector(types.int32, first.lanes)(first, second, factors), emit
 
 
 @intrinsic

@@ -10,6 +10,7 @@ from opwright.ops.kernel import simd
 from opwright.ops.kernel.native import (
     BYTES,
     CACHE_LINE,
+    WORD,
     address_of,
     emit_c_call,
     intrinsic,
@@ -94,12 +95,22 @@ def _prefetch_line(typing: Any, address: Any, will_write: Any) -> Any:
     return types.none(types.int64, will_write), emit
 
 
+@intrinsic
+def _item_bytes(typing: Any, array: Any) -> Any:
+    """`array.itemsize` as a constant."""
+
+    def emit(context: Any, *_: Any) -> Any:
+        return WORD(context.get_abi_sizeof(context.get_data_type(array.dtype)))
+
+    return types.int64(array), emit
+
+
 @jit_inline
 def prefetch(array: Array, start: int, count: int) -> None:
     """Start fetching these elements. It is only a hint, so they may lie outside the array."""
-    first = address_of(array) + start * array.itemsize
-    for address in range(first, first + count * array.itemsize, CACHE_LINE):
-        _prefetch_line(address, False)
+    first = address_of(array) + start * _item_bytes(array)
+    for offset in range(0, count * _item_bytes(array), CACHE_LINE):
+        _prefetch_line(first + offset, False)
 
 
 @jit_inline

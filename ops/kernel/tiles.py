@@ -3,6 +3,7 @@
 They are float32, or int32 for products in which each element is a pair of int16.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,6 +41,17 @@ def zero_tile(typing: Any, height: Any, dtype: Any) -> Any:
 
 
 @intrinsic
+def load_tile(typing: Any, array: Any, start: Any, height: Any) -> Any:
+    tile = types.UniTuple(Vector(array.dtype, WIDTH), height.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        rows = itertools.islice(_rows(context, builder, array, values), len(tile))
+        return context.make_tuple(builder, tile, [row.load() for row in rows])
+
+    return tile(array, types.int64, height), emit
+
+
+@intrinsic
 def load_scaled_tile(typing: Any, array: Any, start: Any, factors: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         rows = [
@@ -67,15 +79,33 @@ def _rows(context: Any, builder: Any, array: Any, values: Any) -> Iterator[Memor
 
 
 @intrinsic
+def _row_offsets(typing: Any, tile: Any, stride: Any, pinned: Any) -> Any:
+    """Where each row starts. `pinned` hides from LLVM that they are multiples of one number.
+
+    It then keeps each in a register, instead of adding the stride up again at every step.
+    """
+    offsets = types.UniTuple(types.int64, len(tile))
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        rows = [builder.mul(values[1], WORD(row)) for row in range(len(tile))]
+        if pinned.literal_value:
+            unchanged = ir.FunctionType(WORD, [WORD])
+            rows[1:] = [builder.asm(unchanged, "", "=r,0", [row], False) for row in rows[1:]]
+        return context.make_tuple(builder, offsets, rows)
+
+    return offsets(tile, types.int64, pinned), emit
+
+
+@intrinsic
 def _add_outer_product(
-    typing: Any, tile: Any, array: Any, start: Any, stride: Any, vector: Any
+    typing: Any, tile: Any, array: Any, start: Any, offsets: Any, vector: Any
 ) -> Any:
-    """Add `array[start + row * stride] * vector` to each row. Lanes past `vector` become zero."""
+    """Add `array[start + offsets[row]] * vector` to each row. Lanes past `vector` become zero."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         rows, width = [], vector.lanes
         for row, sums in enumerate(cgutils.unpack_tuple(builder, values[0])):
-            index = builder.add(values[2], builder.mul(values[3], WORD(row)))
+            index = builder.add(values[2], builder.extract_value(values[3], row))
             element = Memory(context, builder, array, values[1], index, 1, None).load()
             factor = emit_splat(builder, builder.extract_element(element, _INT32(0)), width)
             addend = emit_shuffle(builder, sums, sums, range(width))
@@ -86,7 +116,7 @@ def _add_outer_product(
             rows.append(emit_shuffle(builder, added, added.type(None), range(WIDTH)))
         return context.make_tuple(builder, tile, rows)
 
-    return tile(tile, array, types.int64, types.int64, vector), emit
+    return tile(tile, array, types.int64, offsets, vector), emit
 
 
 @jit_inline
@@ -103,12 +133,25 @@ def add_product(
     columns: int,
 ) -> Any:
     """Add `left @ right`, which are height x depth and depth x WIDTH. Only `columns` matter."""
+    offsets = _row_offsets(tile, row_stride, False)
     if columns <= LANES:
         for index in range(depth):
             half = load(right, right_start + index * right_stride, LANES)
-            tile = _add_outer_product(tile, left, left_start + index * step, row_stride, half)
+            tile = _add_outer_product(tile, left, left_start + index * step, offsets, half)
         return tile
     for index in range(depth):
         vector = load(right, right_start + index * right_stride, WIDTH)
-        tile = _add_outer_product(tile, left, left_start + index * step, row_stride, vector)
+        tile = _add_outer_product(tile, left, left_start + index * step, offsets, vector)
+    return tile
+
+
+@jit_inline
+def add_product_of_rows(
+    tile: Any, left: Array, row_stride: int, right: Array, right_stride: int, depth: int
+) -> Any:
+    """`add_product` for long loops over rows that are contiguous, and a full-width `right`."""
+    offsets = _row_offsets(tile, row_stride, True)
+    for index in range(depth):
+        vector = load(right, index * right_stride, WIDTH)
+        tile = _add_outer_product(tile, left, index, offsets, vector)
     return tile

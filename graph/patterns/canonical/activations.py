@@ -13,12 +13,15 @@ from opwright.graph.gelu import TANH_CUBIC, TANH_SLOPE
 from opwright.graph.matching import made_by, operands
 from opwright.graph.patterns.leaves import ROUNDING
 from opwright.graph.patterns.nodes import CanonicalNode, CanonicalOp
-from opwright.models.graphs import op_name
+from opwright.models import dtypes
+from opwright.models.graphs import element_type, op_name
 
 _X, _ZERO, _ONE = Polynomial([0, 1]), Polynomial([0]), Polynomial([1])
 _ARITHMETIC = ("Add", "Mul", "Div", "Pow")
 # The longest paths, in nodes, from the result back to the step function and from that back to x.
 _AFTER_STEP, _BEFORE_STEP = 4, 6
+# For a product of two constants that are each rounded to float16.
+_FLOAT16_ROUNDING = 2.0**-10
 
 
 class _Formula(NamedTuple):
@@ -29,9 +32,9 @@ class _Formula(NamedTuple):
     step: str = ""
     inner: Polynomial = _ZERO
 
-    def matches(self, other: "_Formula") -> bool:
+    def matches(self, other: "_Formula", rounding: float) -> bool:
         return self.step == other.step and all(
-            len(ours) == len(theirs) and np.allclose(ours.coef, theirs.coef, ROUNDING, atol=0)
+            len(ours) == len(theirs) and np.allclose(ours.coef, theirs.coef, rounding, atol=0)
             for ours, theirs in zip(self, other, strict=True)
             if isinstance(ours, Polynomial) and isinstance(theirs, Polynomial)
         )
@@ -73,11 +76,12 @@ def _read_silu(g: Builder, node: ir.Node) -> CanonicalNode | None:
 
 def _spelled_out(g: Builder, last: ir.Node, wanted: _Formula) -> CanonicalNode | None:
     result = last.outputs[0]
+    rounding = _FLOAT16_ROUNDING if element_type(result) == dtypes.FLOAT16 else ROUNDING
     for step in filter(None, (made_by(each, wanted.step) for each in _terms(result, _AFTER_STEP))):
         for x in _terms(operands(step, 1)[0], _BEFORE_STEP):
             nodes: dict[ir.Node, None] = {}
             formula = _formula_of(g, result, x, nodes, _AFTER_STEP + 1 + _BEFORE_STEP)
-            if formula and formula.matches(wanted):
+            if formula and formula.matches(wanted, rounding):
                 return CanonicalNode([x], {}, list(nodes))
     return None
 

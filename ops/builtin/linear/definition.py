@@ -1,4 +1,4 @@
-"""What Linear means."""
+"""What Linear means. Stored files hold it; a rewrite writes LinearLayer."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from opwright.models.dtypes import Array
-from opwright.ops.builtin.linear.activations import ACTIVATIONS, Name
+from opwright.ops.builtin.linear_layer import definition as layer
+from opwright.ops.builtin.linear_layer.activations import ACTIVATIONS, Name
 from opwright.ops.define import define_op
 from opwright.ops.record import Sample
 from opwright.ops.shapes import Shape, Spec, require
@@ -26,6 +27,11 @@ def check_panels(x_rank: int, depth: int, panel_rank: int, panel_depth: int, wid
     require(depth == panel_depth, "x has depth {}, but the panels have {}", depth, panel_depth)
 
 
+def from_panels(panels: Array) -> Array:
+    count, depth, width = panels.shape
+    return panels.swapaxes(0, 1).reshape(depth, count * width)
+
+
 def reference(
     x: Array,
     panels: Array,
@@ -34,22 +40,16 @@ def reference(
     *,
     activation: Name = "none",
 ) -> Array:
-    """`activation(x @ weights + bias) + residual`, with the weights in the kernel's own order.
+    """`activation(x @ weights + bias) + residual`, with the weights in panels.
 
     `panels[p]` is `weights[:, 32 * p : 32 * p + 32]`. `bias` is a vector, and `residual` has the
     shape of the result.
+
+    It is for stored files. `--fuse` writes [LinearLayer](linear_layer.md).
     """
     panel_depth, width = (1, 1, *panels.shape)[-2:]
     check_panels(x.ndim, (1, *x.shape)[-1], panels.ndim, panel_depth, width)
-    result: Array = x @ panels.swapaxes(0, 1).reshape(panel_depth, len(panels) * width)
-    if bias is not None:
-        require(bias.shape == result.shape[-1:], "bias must have one value for each column")
-        result = result + bias
-    result = ACTIVATIONS[activation].reference(result).astype(np.float32)
-    if residual is not None:
-        require(residual.shape == result.shape, "residual must have the shape of the result")
-        result = result + residual
-    return result
+    return layer.reference(x, from_panels(panels), bias, residual, activation=activation)
 
 
 def shapes(
@@ -68,15 +68,8 @@ def decompose(
     *,
     activation: Name,
 ) -> Value:
-    product = g.MatMul(x, g.Flatten(g.Transpose(panels, perm=[1, 0, 2]), axis=1))
-    return finish(g, product, bias, residual, activation)
-
-
-def finish(
-    g: Builder, product: Value, bias: Value | None, residual: Value | None, activation: Name
-) -> Value:
-    result = ACTIVATIONS[activation].decompose(g, product if bias is None else g.Add(product, bias))
-    return result if residual is None else g.Add(result, residual)
+    weights = g.Flatten(g.Transpose(panels, perm=[1, 0, 2]), axis=1)
+    return layer.decompose(g, x, weights, bias, residual, activation=activation)
 
 
 def samples(random: np.random.Generator) -> Iterator[Sample]:

@@ -1,4 +1,4 @@
-"""What Linear16 means, and how weights are split for it."""
+"""What Linear16 means. Stored files hold it; a rewrite writes LinearLayer16."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ import numpy as np
 from opwright.models import dtypes
 from opwright.models.dtypes import Array
 from opwright.ops.builtin.linear import definition as linear
-from opwright.ops.builtin.linear.activations import ACTIVATIONS, Name
 from opwright.ops.builtin.linear.definition import PANEL_WIDTH
+from opwright.ops.builtin.linear_layer import definition as layer
+from opwright.ops.builtin.linear_layer.activations import ACTIVATIONS, Name
+from opwright.ops.builtin.linear_layer16.definition import LARGEST_ELEMENT, scales_of
 from opwright.ops.define import define_op
 from opwright.ops.record import Sample
 from opwright.ops.shapes import Shape, Spec, require
@@ -19,10 +21,6 @@ from opwright.ops.shapes import Shape, Spec, require
 if TYPE_CHECKING:
     from opwright.graph.builder import Builder, Value
 
-# Rows and columns are scaled to this Euclidean norm. By Cauchy-Schwarz their dot product then fits
-# int32, with room for the rounding of DEEPEST elements.
-NORM, DEEPEST = 46_000, 1 << 18
-LARGEST_ELEMENT = 32_767
 LOW_UNIT = 2.0**-16
 
 
@@ -33,20 +31,14 @@ def check_layout(rank: int, width: int, pair: int, sizes: tuple[int, int], spare
     require(spare == 0, "scales must have one value for each column")
 
 
-def split_weights(panels: Array) -> tuple[Array, Array, Array]:
-    """`high`, `low` and `scales` for Linear's panels, which must be finite and of even depth."""
-    count, depth, _ = panels.shape
-    high, low = (np.empty((count, depth // 2, PANEL_WIDTH, 2), np.int16) for _ in range(2))
-    scales = np.empty((count, PANEL_WIDTH), np.float32)
-    for index, panel in enumerate(panels):  # one at a time, to stay in the cache
-        exact = panel.astype(np.float64)
-        peaks = np.abs(exact).max(axis=0, initial=0)
-        steps = np.maximum(np.linalg.norm(exact, axis=0) / NORM, peaks / (LARGEST_ELEMENT - 1))
-        scales[index] = np.maximum(steps, np.finfo(np.float32).tiny)
-        levels = (exact / scales[index]).reshape(depth // 2, 2, PANEL_WIDTH).swapaxes(1, 2)
-        high[index] = np.rint(levels)
-        low[index] = np.minimum(np.rint((levels - high[index]) / LOW_UNIT), LARGEST_ELEMENT)
-    return high, low, scales.ravel()
+def _split_weights(panels: Array) -> tuple[Array, Array, Array]:
+    """`high`, `low` and `scales` for Linear's panels."""
+    scales = scales_of(*panels)
+    levels = panels.astype(np.float64) / scales.reshape(-1, 1, PANEL_WIDTH)
+    levels = levels.reshape(len(panels), -1, 2, PANEL_WIDTH).swapaxes(2, 3)
+    high = np.rint(levels)
+    low = np.minimum(np.rint((levels - high) / LOW_UNIT), LARGEST_ELEMENT)
+    return high.astype(np.int16, "C"), low.astype(np.int16, "C"), scales
 
 
 def reference(
@@ -65,6 +57,8 @@ def reference(
     `high[p, k, c, i]` belongs to row `2 * k + i` of column `32 * p + c`, and the Euclidean norm of
     a column of `high` may not pass 46,340. The kernel reads only `high`, and rounds each row of `x`
     to int16 in the same way. The decomposition is in float32.
+
+    It is for stored files. `--precision 16` writes [LinearLayer16](linear_layer16.md).
     """
     width, pair = (1, 1, *high.shape)[-2:]
     columns = len(high) * width if high.ndim else 0
@@ -104,7 +98,7 @@ def decompose(
         for each in (high, low)
     )
     weights = g.Mul(g.Add(high, g.Mul(low, LOW_UNIT)), scales)
-    return linear.finish(g, g.MatMul(x, weights), bias, residual, activation)
+    return layer.decompose(g, x, weights, bias, residual, activation=activation)
 
 
 def samples(random: np.random.Generator) -> Iterator[Sample]:
@@ -112,7 +106,7 @@ def samples(random: np.random.Generator) -> Iterator[Sample]:
         return random.standard_normal(shape, np.float32)
 
     def weights(count: int, depth: int) -> tuple[Array, Array, Array]:
-        return split_weights(normal(count, depth, PANEL_WIDTH))
+        return _split_weights(normal(count, depth, PANEL_WIDTH))
 
     yield Sample(normal(1, 2), *weights(1, 2))
     yield Sample(normal(6), *weights(2, 6), normal(64))

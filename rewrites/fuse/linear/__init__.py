@@ -1,1 +1,1 @@
-"""Products with constant weights, as Linear."""
+"""Products with constant weights, as LinearLayer."""

@@ -1,119 +1,166 @@
-"""A product with constant weights, and the additions and rearrangements that follow it, as Linear.
+"""A product with constant weights, and the additions and rearrangements around it, as LinearLayer.
 
-Once attention is fused, these are most of a transformer's time. The weights keep their bytes: a
-Transpose puts them in panels, and onnxruntime folds that when it loads the model.
+Once attention is fused, these are most of a transformer's time. The op computes in float32, so in
+a float16 model it stands between Casts, which fall away as its neighbours fuse.
 """
 
+import math
+from typing import Any
+
+import numpy as np
 import onnx_ir as ir
 
-from opwright.graph.builder import Builder, Value
+from opwright.graph.builder import Builder, Decline, Value
 from opwright.graph.constants import is_constant
 from opwright.graph.matching import operands
 from opwright.graph.patterns import (
     LAST_AXIS,
     Match,
+    Pattern,
     capture,
     constant,
     is_no_op,
     is_private,
+    is_widening,
     op,
     optional,
     steps_back,
     through,
 )
-from opwright.models import data_files, dtypes
-from opwright.models.graphs import attribute_values, element_type
-from opwright.ops.builtin.linear.definition import LINEAR, PANEL_WIDTH
+from opwright.models import dtypes
+from opwright.models.graphs import attribute_values
+from opwright.ops.builtin.linear.definition import LINEAR, from_panels
+from opwright.ops.builtin.linear_layer.definition import LINEAR_LAYER
 from opwright.ops.builtin.tensor_split.definition import TENSOR_SPLIT
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.fuse.float16 import as_float32, is_narrowing, narrowed
+from opwright.rewrites.fuse.linear.weights import contents, is_replaceable, stored
 
-WITHOUT_RESIDUAL = op(LINEAR)(
-    "x", "panels", optional("bias"), activation=capture("activation")
-).named("product")
+# With fewer weights than this squared, a call of the kernel costs more than it saves.
+SMALLEST_SIDE = 128
+# With fewer columns most of a tile is idle, and with less depth the results take all the time.
+_SHORTEST_SIDE = 32
 # Weights that are shared between layers may be transposed for one of them.
-_WEIGHTS = through(constant("weights"), "Transpose")
-# For weights with a shorter side, the runtime's own MatMul is as fast.
-SMALLEST_SIDE = 256
+_BEFORE_A_PRODUCT = ("Transpose", is_widening)
 
 
-@rule(Stage.FUSE_LATE, op("MatMul", "Gemm")("x", _WEIGHTS, optional("bias")))
+def _is_in_the_same_graph(g: Builder, m: Match) -> bool:
+    """Otherwise, joining it to its reader could move it into a loop."""
+    graph = m.node().graph
+    return all(use.node.graph in (graph, None) for use in m.value.uses())
+
+
+def layer(weights: str, bias: str, activation: Any, name: str) -> Pattern:
+    """A LinearLayer of "x" that has no residual and no gate."""
+    found = op(LINEAR_LAYER)("x", weights, optional(bias), activation=activation).named(name)
+    return through(found, is_narrowing).where(_is_in_the_same_graph)
+
+
+WITHOUT_RESIDUAL = layer("weights", "bias", capture("activation"), "product")
+
+
+def call_layer(g: Site, m: Match, *inputs: Value | None, activation: str = "none") -> Value:
+    """A LinearLayer that replaces the match. The inputs begin with x and the weights."""
+    x, weights, bias, residual, up, up_bias = LINEAR_LAYER.padded(inputs)
+    x, bias, residual, up_bias = (
+        each and as_float32(g, each) for each in (x, bias, residual, up_bias)
+    )
+    result = g.call(LINEAR_LAYER, x, weights, bias, residual, up, up_bias, activation=activation)
+    return narrowed(g, result, g.dtype(m.value))
+
+
+@rule(
+    Stage.FUSE_LATE,
+    op("MatMul", "Gemm")("x", through(constant("weights"), *_BEFORE_A_PRODUCT), optional("bias")),
+)
 def fuse_linear(g: Site, m: Match) -> Replacement:
-    """Run a large float32 product with constant weights on the Linear kernel."""
+    """Run a product with large constant weights on the LinearLayer kernel."""
     node, x, weights, bias = m.node(), m["x"], m["weights"], m["bias"]
     get, sizes = attribute_values(node).get, weights.const_value.shape.numpy()
-    steps = steps_back(operands(node, 2)[1], "Transpose", is_no_op)
+    is_large = math.prod(sizes) >= SMALLEST_SIDE**2 and min(sizes) >= _SHORTEST_SIDE
+    if len(sizes) != 2 or not is_large or is_constant(x, g.facts):
+        return None
+    if g.dtype(x) not in (dtypes.FLOAT32, dtypes.FLOAT16):
+        raise Decline(f"there is no kernel for {g.dtype(x)}")
+    if get("transA") or get("alpha", 1) != 1 or (bias and get("beta", 1) != 1):
+        raise Decline("it transposes its input, or has an alpha or a beta")
+    right = operands(node, 2)[1]
+    steps = list(steps_back(right, *_BEFORE_A_PRODUCT, is_no_op))
     is_transposed = (bool(get("transB")) + sum(_swaps_axes(step) for step, _ in steps)) % 2
-    if element_type(weights) != dtypes.FLOAT32 or len(sizes) != 2 or min(sizes) < SMALLEST_SIDE:
-        return None
-    depth, columns = sizes[::-1] if is_transposed else sizes
-    is_plain = not get("transA") and get("alpha", 1) == get("beta", 1) == 1
-    if columns % PANEL_WIDTH or not is_plain or (bias and g.shape(bias) != (columns,)):
-        return None
-    if is_constant(x, g.facts) or not g.shape(x) or node.graph is not g.facts.model.graph:
-        return None
-    count = columns // PANEL_WIDTH
+    if bias and g.shape(bias) != (sizes[0 if is_transposed else 1],):
+        raise Decline("its bias is not a vector with one value for each column")
     if is_transposed:
-        panels = g.Transpose(_viewed(g, node, weights, (count, PANEL_WIDTH, depth)), perm=[0, 2, 1])
-    else:
-        panels = g.Transpose(_viewed(g, node, weights, (depth, count, PANEL_WIDTH)), perm=[1, 0, 2])
-    return [g.call(LINEAR, x, panels, bias)]
-
-
-def _viewed(g: Site, reader: ir.Node, weights: Value, shape: tuple[int, ...]) -> Value:
-    """The same bytes in another shape. A Reshape would cost onnxruntime a copy while it loads."""
-    is_own = weights is reader.inputs[1] and is_private(weights) and weights.is_initializer()
-    if not is_own or weights.const_value is None or weights.is_graph_input():
-        return g.Reshape(weights, shape)
-    name = g.facts.fresh_name(f"{weights.name}#by_panel")
-    return g.initializer(data_files.reshaped(weights.const_value, shape, name))
+        is_own = is_replaceable(weights) and all(is_private(step.outputs[0]) for step, _ in steps)
+        weights = (
+            stored(g, contents(g, weights).T, weights, "transposed")
+            if is_own
+            else g.Transpose(weights, perm=[1, 0])
+        )
+    return [call_layer(g, m, x, weights, bias)]
 
 
 def _swaps_axes(node: ir.Node) -> bool:
     return node.op_type == "Transpose" and list(node.attributes.get_ints("perm", [1, 0])) == [1, 0]
 
 
+@rule(Stage.FUSE_LATE, LINEAR)
+def fuse_linear_of_panels(g: Site, node: ir.Node) -> Replacement:
+    """Give a stored Linear plain weights, which take less memory in a session."""
+    x, panels, *addends = LINEAR.padded(node.inputs)
+    if not is_constant(panels, g.facts) or len(g.shape(panels) or ()) != 3:
+        return None
+    weights = stored(g, from_panels(contents(g, panels)), node.outputs[0], "weights")
+    return [g.call(LINEAR_LAYER, x, weights, *addends, **attribute_values(node))]
+
+
 def _is_residual(g: Builder, m: Match) -> bool:
-    shape = g.shape(m["product"]) or (None,)
-    return None not in shape and g.shape(m["addend"]) == shape and m["addend"] is not m["product"]
+    shape, first_two = g.shape(m["product"]) or (None,), operands(m.node(), 2)
+    return None not in shape and g.shape(m["addend"]) == shape and len(set(first_two)) == 2
 
 
 def _is_bias(g: Builder, m: Match) -> bool:
-    columns = g.dim(m["product"], -1)
-    is_plain = "bias" not in m and m["activation"] == "none"
+    columns = g.dim(m["weights"], 1)
+    is_plain = (
+        "bias" not in m and m["activation"] == "none" and len(set(operands(m.node(), 2))) == 2
+    )
     return is_plain and columns is not None and g.shape(m["addend"]) == (columns,)
 
 
 _SUM = op.Add(WITHOUT_RESIDUAL, "addend")
 
 
-@rule(Stage.FUSE_LATE, _SUM.where(_is_residual).named("residual") | _SUM.where(_is_bias))
+@rule(Stage.FUSE_LATE, _SUM.where(_is_bias) | _SUM.where(_is_residual).named("residual"))
 def fuse_linear_addend(g: Site, m: Match) -> Replacement:
-    """Let Linear add its bias or a residual as it writes its result."""
+    """Let LinearLayer add its bias or a residual as it writes its result."""
     addends = [m["bias"], m["addend"]] if "residual" in m else [m["addend"]]
-    return [g.call(LINEAR, m["x"], m["panels"], *addends, activation=m["activation"])]
+    return [call_layer(g, m, m["x"], m["weights"], *addends, activation=m["activation"])]
 
 
 @rule(Stage.FUSE_LATE, op.Reshape(WITHOUT_RESIDUAL, ...))
 def fuse_linear_reshapes(g: Site, m: Match) -> Replacement:
-    """Drop the Reshapes that flatten a batch for Gemm, which Linear does not need."""
+    """Drop the Reshapes that flatten a batch for Gemm, which LinearLayer does not need."""
     shape = g.shape(m.value) or (None,)
     if None in shape or shape[-1] != g.dim(m["product"], -1):
         return None
-    for x in (m["x"], *(source for _, source in steps_back(m["x"], "Reshape"))):
-        if g.shape(x) == (*shape[:-1], g.dim(m["panels"], 1)):
-            return [g.call(LINEAR, x, m["panels"], m["bias"], activation=m["activation"])]
+    for x in (m["x"], *(source for _, source in steps_back(m["x"], "Reshape", is_widening))):
+        if g.shape(x) == (*shape[:-1], g.dim(m["weights"], 0)):
+            return [call_layer(g, m, x, m["weights"], m["bias"], activation=m["activation"])]
     return None
 
 
 @rule(Stage.FUSE_LATE, op("Split", TENSOR_SPLIT)(WITHOUT_RESIDUAL, ..., axis=LAST_AXIS))
 def fuse_linear_split(g: Site, m: Match) -> Replacement:
-    """Split Linear's weights, once, instead of its result on every run."""
-    widths = [g.dim(piece, -1) for piece in m.node().outputs]
-    counts = [width // PANEL_WIDTH for width in widths if isinstance(width, int) and width]
-    is_in_panels = [count * PANEL_WIDTH for count in counts] == widths
+    """Split LinearLayer's weights, once, instead of its result on every run."""
+    sizes, weights = [g.dim(piece, -1) for piece in m.node().outputs], m["weights"]
+    widths = [size for size in sizes if isinstance(size, int) and size >= _SHORTEST_SIDE]
     # The pieces of a TensorSplit may overlap, and then they add up to more than the whole.
-    if not is_in_panels or sum(counts) * PANEL_WIDTH != g.dim(m["product"], -1):
+    if widths != sizes or sum(widths) != g.dim(weights, 1) or not is_replaceable(weights):
         return None
     biases = g.split(m["bias"], widths, 0, len(widths)) if "bias" in m else [None] * len(widths)
-    pieces = zip(g.split(m["panels"], counts, 0, len(counts)), biases, strict=True)
-    return [g.call(LINEAR, m["x"], *piece, activation=m["activation"]) for piece in pieces]
+    pieces = np.split(contents(g, weights), np.cumsum(widths)[:-1], axis=1)
+    return [
+        call_layer(
+            g, m, m["x"], stored(g, piece, weights, "piece"), bias, activation=m["activation"]
+        )
+        for piece, bias in zip(pieces, biases, strict=True)
+    ]

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import opwright
-from opwright.ops.builtin.linear16 import definition
+from opwright.ops.builtin.linear_layer16 import definition
 from opwright.rewrites.fuse.linear import precision
 from opwright.verification.difference import Tolerance, value_difference
 from tests.support import assert_same, cli, kernels_that_ran, op_types, run_stock, run_with_kernels
@@ -39,13 +39,13 @@ def row_errors(actual, x):
 
 
 def test_it_is_never_the_default():
-    assert op_types(opwright.rewrite(layer(), fuse=True)) == ["Transpose", "Linear"]
+    assert op_types(opwright.rewrite(layer(), fuse=True)) == ["LinearLayer"]
 
 
 def test_the_kernel_is_near_and_the_stored_body_is_exact(rounded, tmp_path):
     feeds = {"x": normal(77, DEPTH)}
     assert [name.partition("__")[0] for name in kernels_that_ran(rounded, feeds, tmp_path)] == [
-        "Linear16"
+        "LinearLayer16"
     ]
     assert row_errors(run_with_kernels(rounded, feeds), feeds["x"]).max() < 3e-4
     assert row_errors(run_stock(rounded, feeds), feeds["x"]).max() < 1e-6
@@ -54,9 +54,9 @@ def test_the_kernel_is_near_and_the_stored_body_is_exact(rounded, tmp_path):
 
 
 def test_rows_of_any_size_and_outlier_channels_keep_their_accuracy(rounded):
-    x = normal(6, DEPTH) * np.float32([[1], [1e3], [1e9], [1e15], [1], [1]])
+    x = normal(24, DEPTH) * np.resize(np.float32([1, 1e3, 1e9, 1e15, 1, 1]), (24, 1))
     x[4, 7], x[5, [3, 200]] = 3000, -60
-    assert row_errors(run_with_kernels(rounded, {"x": x}), x).max() < 4e-4
+    assert 1e-5 < row_errors(run_with_kernels(rounded, {"x": x}), x).max() < 4e-4
 
 
 @pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf, 1e30, 0])
@@ -78,24 +78,36 @@ def test_rows_that_equal_the_columns_do_not_overflow_the_sums():
 def test_weights_that_cannot_be_rounded_stay_in_float32():
     weights = WEIGHTS.copy()
     weights[3, 3] = np.inf
-    for given, reason in ((weights, "infinity"), (WEIGHTS[1:], "odd")):
-        result = opwright.rewrite(layer(given), fuse=True, precision=16, verify=False)
-        assert "Linear" in op_types(result)
-        assert any(reason in each.reason for each in result.report.declined)
+    result = opwright.rewrite(layer(weights), fuse=True, precision=16, verify=False)
+    assert op_types(result) == ["LinearLayer"]
+    assert any("infinity" in each.reason for each in result.report.declined)
 
 
-@pytest.mark.parametrize("engine", ["onnxruntime", "opwright's kernels"])
-def test_verification_still_catches_a_defect(monkeypatch, engine):
-    def faulty(panels):
-        high, low, scales = definition.split_weights(panels)
-        if engine == "onnxruntime":  # far inside the kernel's own bound
-            return high, low, scales * np.float32(1.0005)
-        return high * np.int16(2), low * np.int16(2), scales / 2  # the int32 sums may overflow
+def test_odd_sizes_and_a_column_of_zeros_are_rounded_too():
+    weights = normal(1031, 75)
+    weights[:, 40] = 0
+    result = opwright.rewrite(layer(weights), fuse=True, precision=16, verify=False)
+    for rows in (13, 530):
+        x = normal(rows, 1031, seed=1)
+        (y,), products = run_with_kernels(result, {"x": x}), x.astype(np.float64) @ weights
+        assert (y.dtype, y.shape) == (np.float32, products.shape)
+        assert 1e-5 < np.linalg.norm(y - BIAS[:75] - products) / np.linalg.norm(products) < 4e-4
+        assert (y[:, 40] == BIAS[40]).all()
 
-    monkeypatch.setattr(precision, "split_weights", faulty)
+
+def test_verification_catches_a_defect_of_the_kernel(monkeypatch):
+    # With these, the int32 sums may overflow.
+    monkeypatch.setattr(precision, "scales_of", lambda weights: definition.scales_of(weights) / 2)
     weights = np.sign(normal(DEPTH, COLUMNS))
-    with pytest.raises(opwright.MismatchError, match=f"on {engine}"):
-        opwright.rewrite(layer(weights), fuse=True, precision=16, inputs={"x": weights.T[:4]})
+    with pytest.raises(opwright.MismatchError, match="on opwright's kernels"):
+        opwright.rewrite(layer(weights), fuse=True, precision=16, inputs={"x": weights.T[:16]})
+
+
+def test_verification_holds_the_stored_body_to_the_usual_bound():
+    scaled = layer(WEIGHTS * np.float32(1.0005))  # far inside the kernel's own bound
+    other = opwright.rewrite(scaled, fuse=True, precision=16, verify=False)
+    outcome = opwright.verify(layer(), other.model)
+    assert (outcome.status, "on onnxruntime" in outcome.detail) == ("mismatch", True)
 
 
 def test_the_bound_on_the_whole_output_is_tighter_than_that_on_one_value():
@@ -108,7 +120,7 @@ def test_the_command_takes_the_option(tmp_path):
     onnx.save(layer(), tmp_path / "in.onnx")
     rewrite = ("rewrite", "in.onnx", "-o", "out.onnx")
     assert "relative RMS" in cli(*rewrite, "--fuse", "--precision", 16, cwd=tmp_path).stdout
-    assert op_types(tmp_path / "out.onnx") == ["Linear16"]
+    assert op_types(tmp_path / "out.onnx") == ["LinearLayer16"]
     for options in (("--precision", 16), ("--fuse", "--precision", 8)):
         refusal = cli(*rewrite, *options, cwd=tmp_path)
         assert (refusal.returncode, "--precision" in refusal.stderr) == (2, True)

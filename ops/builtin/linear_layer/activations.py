@@ -1,4 +1,4 @@
-"""The activations that Linear can apply: what each means, and how it is written in ONNX."""
+"""The activations that LinearLayer can apply: what each means, and how it is written in ONNX."""
 
 from __future__ import annotations
 

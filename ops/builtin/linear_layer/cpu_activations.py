@@ -5,7 +5,7 @@ from typing import Any, get_args
 import numpy as np
 
 from opwright.graph.gelu import TANH_CUBIC, TANH_SLOPE, normal_tail
-from opwright.ops.builtin.linear.activations import Name
+from opwright.ops.builtin.linear_layer.activations import Name
 from opwright.ops.kernel import simd
 from opwright.ops.kernel.native import jit_inline
 from opwright.ops.kernel.simd_math import ONE, ZERO, exp, fma, larger, magnitude

@@ -1,0 +1,1 @@
+"""LinearLayer16."""
