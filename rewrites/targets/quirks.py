@@ -64,7 +64,7 @@ def is_empty(value: ir.Value | None) -> bool:
 
 
 def is_dilated(node: ir.Node) -> bool:
-    return max(attribute_of(node, "dilations") or [1]) > 1
+    return any(step > 1 for step in attribute_of(node, "dilations") or ())
 
 
 def has_uneven_pads(node: ir.Node) -> bool:
