@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnx
 import onnx_ir as ir
@@ -23,11 +24,13 @@ from opwright.rewrites.repairs.axis_names import split_by_sizes
 from opwright.rewrites.repairs.types import repair_types
 from opwright.rewrites.static.sizes import pin_inputs
 from opwright.rewrites.targets import interface
-from opwright.verification.comparison import Comparison
+from opwright.verification.comparison import Comparison, Sample
 from opwright.verification.difference import Tolerance
-from opwright.verification.outcome import Verification, shapes_of
+from opwright.verification.on_target import Trial, run_on_targets
+from opwright.verification.outcome import TargetRun, Verification, shapes_of
 
 Inputs = Mapping[str, Data] | Sequence[Mapping[str, Data]]
+Environments = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 Shapes = Mapping[str, int | Sequence[int]]
 
 
@@ -60,6 +63,7 @@ def rewrite(
     ignore_padding: bool = False,
     precision: int = 32,
     static: bool = False,
+    runtime_env: Environments = (),
 ) -> Result:
     """Make a copy of `model` that runs on `target`: "portable", or "cpu" if `fuse` is set.
 
@@ -69,6 +73,9 @@ def rewrite(
     if it finds no input to compare on. `ignore_padding` says that outputs' padded rows are not
     read, so a fused model may give zeros there. A `precision` of 16 lets kernels multiply in 16
     bits. `static` makes `shapes` the model's own, and folds what follows from them.
+
+    The result also runs on each target's own runtime, if that is installed here or in one of
+    `runtime_env`: Python environments, or folders that hold `node_modules`.
     """
     if ignore_padding and not fuse:
         raise InputError("--ignore-padding has an effect only with --fuse")
@@ -76,6 +83,12 @@ def rewrite(
         raise InputError(f"--precision must be 16 or 32, not {precision!r}")
     if precision == 16 and not fuse:
         raise InputError("--precision 16 has an effect only with --fuse")
+    listed = [runtime_env] if isinstance(runtime_env, str | os.PathLike) else runtime_env or ()
+    environments = [Path(each) for each in listed]
+    if environments and not verify:
+        raise InputError("--runtime-env has no effect with --no-verify")
+    if absent := [each for each in environments if not each.exists()]:
+        raise InputError(f"there is no environment at {absent[0]}")
     chosen = targets.find(
         target,
         fuse,
@@ -104,12 +117,16 @@ def rewrite(
         raise IllegalModelError(f"{lines}\nIf they may run elsewhere, give --allow-partial.")
     chosen.finish(result)
     outcome = Verification("unverified", "verification was turned off")
+    runs = _not_run(chosen, outcome.detail)
     if original is not None:
         if log.flaws:
             forget_shapes(original, result)
         is_narrowed = any(rule == narrow_types.name for rule, _ in log.changes)
         tolerance = Tolerance(by_column=True, narrowed=is_narrowed)
-        outcome = Comparison(original, result, tolerance, ignore_padding).on_inputs(
+        samples: list[Sample] = []
+        kept = None if chosen.runs_our_kernels else samples
+        comparison = Comparison(original, result, tolerance, ignore_padding, kept)
+        outcome = comparison.on_inputs(
             _input_sets(inputs), shapes or {}, must_load=chosen.runs_our_kernels and not illegal
         )
         if outcome.status == "mismatch":
@@ -119,6 +136,11 @@ def rewrite(
                 f"the rewritten model could not be checked: {outcome.detail}. "
                 "--no-verify writes it unchecked."
             )
+        if illegal:
+            runs = _not_run(chosen, "some nodes must run elsewhere")
+        else:
+            trial = Trial(result, comparison.engine, samples)
+            runs = run_on_targets(chosen.runtimes, environments, trial)
     report = Report(
         target=chosen.name,
         opset=result.opset_imports[""],
@@ -139,6 +161,7 @@ def rewrite(
             *(f"the result has changed at {fault}" for fault in outcome.changed_results),
         ],
         repairs=[str(flaw) for flaw in flaws + log.flaws if flaw.is_repaired] + _mask_repairs(log),
+        on_targets=runs,
     )
     return Result(result, report)
 
@@ -159,6 +182,10 @@ def verify(
     first, second = loading.load(original), loading.load(other)
     comparison = Comparison(first, second, Tolerance(tolerance, by_column=True), ignore_padding)
     return comparison.on_inputs(_input_sets(inputs), shapes or {})
+
+
+def _not_run(target: targets.Target, cause: str) -> list[TargetRun]:
+    return [TargetRun(runtime.name, None, cause) for runtime in target.runtimes]
 
 
 def _input_sets(inputs: Inputs) -> Sequence[Mapping[str, Data]]:

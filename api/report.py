@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from opwright.verification.outcome import Verification
+from opwright.verification.outcome import TargetRun, Verification
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Report:
     """The nodes for which the target is known to give a wrong result, or used to."""
     repairs: list[str] = dataclasses.field(default_factory=list)
     """What was wrong with the file itself, and what was done about it."""
+    on_targets: list[TargetRun] = dataclasses.field(default_factory=list)
+    """For each target, whether the result also ran on its own runtime."""
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

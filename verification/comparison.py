@@ -47,6 +47,13 @@ Feeds: TypeAlias = Mapping[str, Data]
 _ENOUGH_INPUT_SETS = 3
 
 
+class Sample(NamedTuple):
+    feeds: Feeds
+    results: list[Data]
+    is_large: bool = False
+    """Whether its floats were generated far larger than usual."""
+
+
 class _MismatchFound(Exception):
     def __init__(self, outcome: Verification) -> None:
         self.outcome = outcome
@@ -73,6 +80,8 @@ class Comparison:
     other: ir.Model
     tolerance: Tolerance
     ignore_padding: bool = False
+    samples: list[Sample] | None = None
+    """If given, it is filled with inputs on which the two agree, and the other model's results."""
 
     _candidates: dict[Engine, Runner] = field(default_factory=dict)
     _agreed_on: list[dict[str, list[int]]] = field(default_factory=list)
@@ -134,6 +143,11 @@ class Comparison:
             return found.outcome
         return self._outcome(source)
 
+    @property
+    def engine(self) -> Engine:
+        """The one that gave the samples."""
+        return [*self._candidates][-1]
+
     @functools.cached_property
     def _names(self) -> list[str]:
         return [value.name or "" for value in self.original.graph.outputs]
@@ -178,12 +192,13 @@ class Comparison:
                 # Whoever allows 32 bits says that the values fit them.
                 trial = dataclasses.replace(trial, floats=Floats.NORMAL)
             try:
-                self._compare_first_accepted(truth, trial.feeds(), may_refuse)
+                is_large = trial.floats in (Floats.LARGE, Floats.LARGE_AND_POSITIVE)
+                self._compare_first_accepted(truth, trial.feeds(), may_refuse, is_large)
             except InputError as error:  # an input that cannot be generated
                 self._first_refusal = self._first_refusal or str(error)
 
     def _compare_first_accepted(
-        self, truth: _Truth, attempts: Iterable[Feeds], may_refuse: bool
+        self, truth: _Truth, attempts: Iterable[Feeds], may_refuse: bool, is_large: bool = False
     ) -> None:
         """Inputs that the original refuses are no test at all.
 
@@ -202,6 +217,8 @@ class Comparison:
             for engine, actual in self._results_of_other(feeds):
                 self._judge(truth, engine, feeds, actual, expected)
             self._agreed_on.append(shapes_of(feeds))
+            if self.samples is not None:
+                self.samples.append(Sample(feeds, actual, is_large))
             for name, data in zip(self._names, expected, strict=True):
                 count = _distinct_values(data)
                 self._seen.update([name] * (count > 0))
@@ -302,7 +319,7 @@ class Comparison:
         lines = [f"{difference.text} (on {engine.name}, with {describe_inputs(feeds)})"]
         largest, relative = map(finite, errors[:2]) if errors else (None, None)
         if errors and largest is not None:
-            lines.append(f"The outputs have {_describe_errors(errors)}")
+            lines.append(f"The outputs have {describe_errors(errors)}")
         if difference.divergence:
             lines.append(f"The first value that differs is {difference.divergence}")
         if saved := save_inputs(feeds):
@@ -328,7 +345,7 @@ class Comparison:
 
     def _outcome(self, source: str) -> Verification:
         count = len(self._agreed_on)
-        summary = f"{count} input set{'s' * (count > 1)}, with {_describe_errors(self._errors)}"
+        summary = f"{count} input set{'s' * (count > 1)}, with {describe_errors(self._errors)}"
         return Verification(
             "verified",
             "; ".join([f"{summary}, against {source}", *self._remarks]),
@@ -339,7 +356,7 @@ class Comparison:
         )
 
 
-def _describe_errors(errors: Errors) -> str:
+def describe_errors(errors: Errors) -> str:
     if not errors.largest:
         return "an error of 0"
     return f"an error of at most {errors.largest:.2g} (relative RMS {errors.relative_rms:.2g})"

@@ -51,6 +51,19 @@ class Verification:
         return self.status == "verified"
 
 
+@dataclass(frozen=True)
+class TargetRun:
+    """Whether the result was run on a target's own runtime."""
+
+    target: str
+    ran_on: str | None
+    """The runtime and its version. None if it was not run."""
+    detail: str
+    """How it compared, or why it was not run."""
+    largest_error: float | None = None
+    relative_error: float | None = None
+
+
 def finite(error: float) -> float | None:
     return error if np.isfinite(error) else None
 

@@ -12,6 +12,10 @@ def _random_nodes(model: ir.Model) -> list[ir.Node]:
     return [node for node in all_nodes(model) if op_name(node) in RANDOM_OPS and _may_draw(node)]
 
 
+def draws_random_numbers(model: ir.Model) -> bool:
+    return bool(_random_nodes(model))
+
+
 def _may_draw(node: ir.Node) -> bool:
     """Dropout draws only in training."""
     if node.op_type != "Dropout":
@@ -24,7 +28,7 @@ def _may_draw(node: ir.Node) -> bool:
 
 def repeatable(model: ir.Model, open_model: Callable[[ir.Model], Runner]) -> Runner:
     """Without a seed, onnxruntime takes one from the node's position, which a rewrite changes."""
-    if not _random_nodes(model):
+    if not draws_random_numbers(model):
         return open_model(model)
     seeded = model.clone()
     for node in _random_nodes(seeded):

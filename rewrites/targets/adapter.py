@@ -8,7 +8,7 @@
 import functools
 import importlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -44,6 +44,12 @@ class Survey(Protocol):
     def probe(self, with_onnxruntime_ops: bool = False, more: Sequence[str] = ()) -> dict[str, Any]:
         """The [ops] that give right values. `more` are further one-node graphs, as ONNX text."""
 
+    def confirm(self, claimed: dict[str, Any], newest_opset: int) -> dict[str, Any]:
+        """The [ops] that a registry claims, less what does not give right values."""
+
+    def passes(self, text: str) -> bool:
+        """Whether a model, as ONNX text, gives right values."""
+
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
@@ -55,6 +61,8 @@ class Adapter:
     """What pip or npm installs for its runner, given the release in the target's name, if any."""
     tolerance: float = 0
     """The relative error of a float32 result, if it computes in fewer bits."""
+    has_float64: bool = True
+    """False if it takes float64 and computes it as float32."""
     prepare_probe: Callable[[onnx.ModelProto], onnx.ModelProto] | None = None
     """Gives a changed copy of each probe, if it takes no model of one bare node."""
     excuses: Callable[[ir.Node, Facts], bool] | None = None
@@ -74,7 +82,11 @@ class Adapter:
         return next(self.folder.glob("runner.*"), None)
 
     def quirk_of(
-        self, node: ir.Node, facts: Facts, missing_kernel: bool = False
+        self,
+        node: ir.Node,
+        facts: Facts,
+        missing_kernel: bool = False,
+        faults: Collection[str] = (),
     ) -> Objection | None:
         """The first that applies, but one that stops the node comes before any warning."""
         op = op_name(node)
@@ -82,6 +94,8 @@ class Adapter:
             own = [each for each in self.quirks if op in each.ops or each.ops == EVERY_OP]
             quirks = self._quirks_by_op[op] = sorted(own, key=lambda each: each.objection.runs)
         for quirk in quirks:
+            if quirk.fault and quirk.fault.name not in faults:
+                continue
             if quirk.is_missing_kernel == missing_kernel and quirk.holds(node, facts):
                 return quirk.objection
         return None

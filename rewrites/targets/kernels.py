@@ -27,6 +27,13 @@ def type_name(text: str) -> str:
     return re.sub(r"tensor\((\w+)\)", lambda found: _CLEARER_NAMES.get(found[1], found[1]), text)
 
 
+@functools.cache
+def schemas_of(op_type: str, domain: str = "") -> list[OpSchema]:
+    """Every version of an op, oldest first."""
+    found = (schemas.find(op_type, opset, domain) for opset in range(1, schemas.NEWEST_OPSET + 1))
+    return list({each.since_version: each for each in found if each is not None}.values())
+
+
 def signature_of(schema: OpSchema, node: ir.Node) -> Signature:
     key = (
         schema,
@@ -69,6 +76,9 @@ class Kernel:
     """Of the first input."""
     is_symmetric: bool = False
     """Whether every zero point must be absent, or a constant of zeros."""
+    inputs: range | None = None
+    """How many a node may have, absent ones included."""
+    outputs: range | None = None
 
     def takes(self, schema: OpSchema, variable: str, name: str) -> bool:
         if variable in self.types:
@@ -94,6 +104,12 @@ class Kernel:
         shape = shape_of(node.inputs[0]) if node.inputs and node.inputs[0] is not None else None
         if self.ranks is not None and shape is not None and len(shape) not in self.ranks:
             return f"at rank {len(shape)}"
+        for counts, values, side in (
+            (self.inputs, node.inputs, "in"),
+            (self.outputs, node.outputs, "out"),
+        ):
+            if counts is not None and len(values) not in counts:
+                return f"with {len(values)} {side}puts"
         return None
 
 

@@ -4,7 +4,6 @@ import functools
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,15 +16,13 @@ from onnxruntime.capi import _pybind_state
 from opwright.graph import function_bodies, schemas
 from opwright.graph.facts import Facts
 from opwright.models import runners
-from opwright.models.errors import RunError
 from opwright.models.extensions import EXTENSIONS_DOMAIN
 from opwright.models.graphs import element_type
 from opwright.models.providers import CPU_PROVIDER
 from opwright.ops import catalog
 from opwright.ops.record import Op
-from opwright.rewrites.targets import extensions
+from opwright.rewrites.targets import extensions, registries
 from opwright.rewrites.targets.kernels import (
-    EVERY_OPSET,
     Kernel,
     Signature,
     missing_kernel,
@@ -36,7 +33,6 @@ from opwright.rewrites.targets.objections import Objection, unsupported
 from opwright.rewrites.targets.runtimes.onnxruntime.adapter import ADAPTER
 
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
-_NO_LAST_VERSION = 2**31 - 1
 
 _BODIES_THAT_RUN: weakref.WeakKeyDictionary[Facts, dict[object, bool]] = weakref.WeakKeyDictionary()
 
@@ -54,55 +50,25 @@ def registry(provider: str) -> dict[tuple[str, str], list[Any]]:
 @functools.cache
 def registered_kernels(provider: str, domain: str, op_type: str) -> list[Kernel]:
     return [
-        Kernel(
-            _opsets_of(domain, op_type, *each.version_range),
-            types={
-                variable: frozenset(map(type_name, allowed))
-                for variable, allowed in each.type_constraints.items()
-            },
-        )
+        registries.kernel_of(domain, op_type, each.version_range, each.type_constraints)
         for each in registry(provider).get((domain, op_type), ())
     ]
 
 
-def _opsets_of(domain: str, op_type: str, first: int, last: int) -> range:
-    """A kernel with no last version serves only the version of the op that it was written for."""
-    if schemas.find(op_type, schemas.NEWEST_OPSET, domain) is None:
-        return EVERY_OPSET
-    served = range(first, (first if last == _NO_LAST_VERSION else last) + 1)
-    opsets = [
-        opset
-        for opset in range(first, schemas.NEWEST_OPSET + 1)
-        # LayerNormalization, for one, was onnxruntime's before it was ONNX's.
-        if getattr(schemas.find(op_type, opset, domain), "since_version", first) in served
-    ]
-    return range(opsets[0], opsets[-1] + 1) if opsets else range(0)
-
-
-def _loads(ir_version: int, opset: int) -> bool:
-    header = f'<ir_version: {ir_version}, opset_import: ["": {opset}]>'
-    model = onnx.parser.parse_model(header + "g (float x) => (float x) {}")
+def _load(model: onnx.ModelProto) -> None:
     options = runners.quiet_options()
     options.intra_op_num_threads = 1
-    try:
-        runners.OnnxRuntimeRunner(model, options)
-    except RunError:
-        return False
-    return True
-
-
-def _newest(start: int, accepts: Callable[[int], bool]) -> int:
-    return next(filter(accepts, range(start, 0, -1)))
+    runners.OnnxRuntimeRunner(model, options)
 
 
 @functools.cache
 def newest_opset() -> int:
-    return _newest(schemas.NEWEST_OPSET, lambda opset: _loads(8, opset))
+    return registries.newest_opset(_load)
 
 
 @functools.cache
 def newest_ir_version() -> int:
-    return _newest(onnx.IR_VERSION, lambda version: _loads(version, 13))
+    return registries.newest_ir_version(_load)
 
 
 def provider_settings() -> dict[str, Any]:

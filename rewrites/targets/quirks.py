@@ -11,6 +11,14 @@ from opwright.rewrites.targets.objections import Objection
 EVERY_OP = ()
 
 
+class Fault(NamedTuple):
+    """A quirk of only some releases, which holds where the table lists its name."""
+
+    name: str
+    example: str
+    """A model that shows it, as ONNX text."""
+
+
 class Quirk(NamedTuple):
     ops: tuple[str, ...]
     applies: Callable[..., bool]
@@ -19,6 +27,7 @@ class Quirk(NamedTuple):
     reads_facts: bool = False
     is_missing_kernel: bool = False
     """Whether it is excused as a missing kernel is: if the node is folded or expanded."""
+    fault: Fault | None = None
 
     def holds(self, node: ir.Node, facts: Facts) -> bool:
         return self.applies(node, facts) if self.reads_facts else self.applies(node)

@@ -33,18 +33,24 @@ class Table:
     removed: frozenset[str] = frozenset()
     """The ops that it takes out of the table that it extends, function body and all."""
     adapter: Adapter | None = None
+    faults: frozenset[str] = frozenset()
+    """The names of the adapter's quirks that hold in this release, and not in every one."""
+    release: str | None = None
+    """The only one that it describes, such as "1.17"."""
     runs_our_kernels = False
 
     def objection(self, node: ir.Node, facts: Facts) -> Objection | None:
         missing = unsupported(self._objection_to_loading(node, facts))
-        return missing or (self.adapter.quirk_of(node, facts) if self.adapter else None)
+        return missing or (
+            self.adapter.quirk_of(node, facts, faults=self.faults) if self.adapter else None
+        )
 
     def _objection_to_loading(self, node: ir.Node, facts: Facts) -> str | None:
         if op_name(node) == "Constant":
             return None
         if missing := self._missing(node, facts):
             reason = f"{self.name} has no kernel {missing}"
-        elif self.adapter and (limit := self.adapter.quirk_of(node, facts, missing_kernel=True)):
+        elif self.adapter and (limit := self.adapter.quirk_of(node, facts, True, self.faults)):
             reason = limit.reason
         else:
             return None
@@ -57,7 +63,7 @@ class Table:
             return None
         if self.adapter and self.adapter.excuses and self.adapter.excuses(node, facts):
             return None
-        may_expand = self.expands_functions and op_name(node) not in self.removed
+        may_expand = self.expands_functions and not node.domain and node.op_type not in self.removed
         if self.adapter and self.adapter.has_cpu_fallback and has_cpu_kernel(node, facts):
             return reason
         if may_expand and function_bodies.body_is_accepted(node, facts, self._objection_to_loading):

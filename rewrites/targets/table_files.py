@@ -1,7 +1,6 @@
 """Reading a target's TOML file. docs/targets.md describes the format."""
 
 import difflib
-import functools
 import re
 import tomllib
 from collections.abc import Callable, Collection, Sequence
@@ -16,6 +15,7 @@ from opwright.graph import schemas
 from opwright.models.errors import InputError
 from opwright.rewrites.targets import adapter
 from opwright.rewrites.targets.kernels import EVERY_OPSET, Kernel, data_variables, type_name
+from opwright.rewrites.targets.kernels import schemas_of as schemas_of
 from opwright.rewrites.targets.table import Table
 
 FORMAT = 1
@@ -26,6 +26,8 @@ _KERNEL_KEYS = (
     "refused_attributes",
     "constant_inputs",
     "ranks",
+    "inputs",
+    "outputs",
     "symmetric",
 )
 _ELEMENT_TYPES = [type_name(f"tensor({each.name.lower()})") for each in ir.DataType if each]
@@ -70,6 +72,9 @@ def _table(data: dict[str, Any], default_name: str, find_base: Callable[[str], T
         field: read(data[key], key) for key, (field, read) in _SETTINGS.items() if key in data
     }
     table = replace(base, name=name, **settings)
+    if "faults" in data:
+        quirks = table.adapter.quirks if table.adapter else ()
+        _require_known(table.faults, [each.fault.name for each in quirks if each.fault], "fault")
     kernels = dict(base.kernels)
     if "types" in data:
         kernels = {op: [_within(op, each, table) for each in kernels[op]] for op in kernels}
@@ -164,6 +169,11 @@ def _changed(kernel: Kernel, op: str, entry: dict[str, Any]) -> Kernel:
         others = {name: each for name, each in kernel.types.items() if name not in data}
         kernel = replace(kernel, data_types=_type_names(entry["types"], op), types=others)
     types = {name: _type_names(each, f"{op}.types.{name}") for name, each in by_variable.items()}
+    spans: dict[str, Any] = {
+        key: _range(entry[key], f"{op}.{key}")
+        for key in ("ranks", "inputs", "outputs")
+        if key in entry
+    }
     opsets = _range(entry["opsets"], f"{op}.opsets") if "opsets" in entry else EVERY_OPSET
     return replace(
         kernel,
@@ -172,23 +182,17 @@ def _changed(kernel: Kernel, op: str, entry: dict[str, Any]) -> Kernel:
         attributes={**kernel.attributes, **allowed},
         refused_attributes={**kernel.refused_attributes, **refused},
         constant_inputs=kernel.constant_inputs | set(constants),
-        ranks=_range(entry["ranks"], f"{op}.ranks") if "ranks" in entry else kernel.ranks,
+        **spans,
         is_symmetric=_flag(entry.get("symmetric", kernel.is_symmetric), f"{op}.symmetric"),
     )
-
-
-@functools.cache
-def schemas_of(op_type: str, domain: str = "") -> list[onnx.defs.OpSchema]:
-    """Every version of an op, oldest first."""
-    found = (schemas.find(op_type, opset, domain) for opset in range(1, schemas.NEWEST_OPSET + 1))
-    return list({each.since_version: each for each in found if each is not None}.values())
 
 
 def _type_names(entry: Any, where: str) -> frozenset[str]:
     texts = [_typed(each, str, f"each type of {where}") for each in _typed(entry, list, where)]
     names = [text if "(" in text else type_name(f"tensor({text})") for text in texts]
     elements = [re.sub(r"^((seq|optional)\()+(\w+)\)+$", r"\3", name) for name in names]
-    _require_known(elements, _ELEMENT_TYPES, f"type (in {where})")
+    plain = [each for each in elements if "map(" not in each]
+    _require_known(plain, _ELEMENT_TYPES, f"type (in {where})")
     return frozenset(names)
 
 
@@ -215,6 +219,10 @@ def _require_known(given: Collection[str], known: Collection[str], kind: str) ->
             raise ValueError(f"{name!r} is no {kind}; {hint}")
 
 
+def _texts(entry: Any, where: str) -> frozenset[str]:
+    return frozenset(_typed(each, str, f"each of {where}") for each in _typed(entry, list, where))
+
+
 def _flag(entry: Any, where: str) -> bool:
     return bool(_typed(entry, bool, where))
 
@@ -223,6 +231,7 @@ def _flag(entry: Any, where: str) -> bool:
 _SETTINGS: dict[str, tuple[str, Callable[[Any, str], Any]]] = {
     "description": ("description", lambda entry, where: _typed(entry, str, where)),
     "runtime": ("adapter", _adapter),
+    "faults": ("faults", _texts),
     "opsets": ("opsets", _opsets),
     "ir_version": ("newest_ir_version", lambda entry, where: _typed(entry, int, where)),
     "highest_rank": ("highest_rank", _highest_rank),

@@ -101,7 +101,7 @@ class Target:
 
     def finish(self, model: ir.Model) -> None:
         for runtime in self.runtimes:
-            if runtime.adapter and runtime.adapter.finish:
+            if runtime.adapter and runtime.adapter.finish and not runtime.runs_our_kernels:
                 runtime.adapter.finish(model)
 
     def is_above_highest_rank(self, value: ir.Value | None) -> bool:

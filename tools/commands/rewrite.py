@@ -42,6 +42,13 @@ def main(
         ),
     ] = False,
     verify: Annotated[bool, typer.Option(help="Compare the result with the original.")] = True,
+    runtime_env: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="PATH",
+            help="A Python environment or a Node project that has a target's runtime.",
+        ),
+    ] = None,
     inputs: options.Inputs = None,
     shape: options.Shapes = None,
     verbose: Annotated[
@@ -68,6 +75,7 @@ def main(
             ignore_padding=ignore_padding,
             precision=precision,
             static=static,
+            runtime_env=runtime_env,
         )
     with console.working(f"Writing {output.name}"):
         result.save(output)
@@ -93,6 +101,11 @@ def _print_report(report: "Report", output: Path, verbose: bool) -> None:
             console.print_text(f"{label}: {line}")
     outcome = "Verified on" if report.verification else "Not checked:"
     console.print_text(f"{outcome} {report.verification.detail}.")
+    for run in report.on_targets if report.verification else ():
+        if run.ran_on is None:
+            console.print_text(f"Not run on {run.target} itself: {run.detail}.")
+        elif run.detail:
+            console.print_text(f"Also ran on {run.ran_on}: {run.detail}.")
     console.print_text(
         f"Wrote {output} for {report.target}: opset {report.opset}, "
         f"{report.nodes_before} -> {report.nodes_after} nodes."

@@ -19,6 +19,7 @@ from opwright import pipeline
 from opwright.models.errors import OpwrightError
 from opwright.models.tensor_files import read_protobuf
 from opwright.rewrites import targets
+from opwright.rewrites.targets.adapter import Adapter
 from opwright.rewrites.targets.running.messages import DTYPES
 from opwright.rewrites.targets.running.process import Process
 from opwright.tools.targets import environments, node_tests
@@ -27,16 +28,17 @@ from opwright.tools.targets.node_tests import PASS, REFUSED, NodeTest, Outcome
 _TOLERANCES = {"float16": 4e-3, "float32": 1e-4, "float64": 1e-9}
 
 
-def read_cases(folders: Sequence[Path], tolerance: float = 0) -> Iterator[NodeTest]:
+def read_cases(folders: Sequence[Path], adapter: Adapter) -> Iterator[NodeTest]:
+    tolerances = _TOLERANCES | ({} if adapter.has_float64 else {"float64": _TOLERANCES["float32"]})
     for path in sorted(path for folder in folders for path in folder.rglob("model.onnx")):
         model = onnx.load(path)
         edges = (*model.graph.input, *model.graph.output)
         if all(value.type.tensor_type.elem_type in DTYPES for value in edges):
             sets = sorted(path.parent.glob("test_data_set_*"))
             data = [(_tensors(each, "input"), _tensors(each, "output")) for each in sets]
-            own = (_TOLERANCES.get(each.dtype.name, 0) for _, outputs in data for each in outputs)
+            own = (tolerances.get(each.dtype.name, 0) for _, outputs in data for each in outputs)
             error = max(own, default=0)
-            error = error and max(error, tolerance)
+            error = error and max(error, adapter.tolerance)
             if data:
                 yield NodeTest(path.parent.name, model, data, error, error)
 
@@ -77,6 +79,7 @@ def _run_rewritten(
     target: str, process: Process, case: NodeTest, is_static: bool, verify: bool
 ) -> Outcome:
     options: dict[str, Any] = {"static": True, "shapes": _shapes(case)} if is_static else {}
+    options["runtime_env"] = process.environment if verify else None
     try:
         model = pipeline.rewrite(case.model, target, verify=verify, **options).to_proto()
     except OpwrightError as error:
@@ -94,7 +97,7 @@ def main(
     """Exits 1 if `rewrite` accepts a case that then fails or differs."""
     process = environments.process_of(target, environment)
     stock, counts = 0, Counter[str]()
-    for case in read_cases(folders, process.adapter.tolerance):
+    for case in read_cases(folders, process.adapter):
         if re.search(only, case.name):
             before, after = measure(target, process, case, verify)
             stock += before.status == PASS

@@ -1,6 +1,7 @@
 """Finding out what a runtime runs, by running it."""
 
 import contextlib
+import functools
 import itertools
 import warnings
 from collections import defaultdict
@@ -34,20 +35,23 @@ _DTYPES = {f"tensor({each.name.lower()})": each.numpy() for each in ir.DataType 
 
 def probe(process: Process, found: Mapping[str, list[NodeTest]]) -> dict[str, Any]:
     """The [ops] of the runtime's table, from the tests that were found for each op."""
-    adapter = process.adapter
-
-    def passes(test: NodeTest) -> bool:
-        if node_of(test).op_type in RANDOM_OPS:
-            test = test._replace(data_sets=[(test.data_sets[0][0], [])])
-        elif not test.data_sets[0][1]:
-            test = test._replace(data_sets=[(test.data_sets[0][0], _expected(test))])
-        loose = test._replace(rtol=_TOLERANCE, atol=_TOLERANCE)
-        if adapter.prepare_probe:
-            loose = loose._replace(model=adapter.prepare_probe(loose.model))
-        return run_test(process, loose).status == PASS
-
-    entries = {op: _probe_op(tests, passes) for op, tests in found.items()}
+    on_runtime = functools.partial(passes, process)
+    entries = {op: _probe_op(tests, on_runtime) for op, tests in found.items()}
     return {op: entry for op, entry in entries.items() if entry}
+
+
+def passes(process: Process, test: NodeTest) -> bool:
+    loose = with_expected(test)._replace(rtol=_TOLERANCE, atol=_TOLERANCE)
+    if prepare := process.adapter.prepare_probe:
+        loose = loose._replace(model=prepare(loose.model))
+    return run_test(process, loose).status == PASS
+
+
+def with_expected(test: NodeTest) -> NodeTest:
+    inputs, expected = test.data_sets[0]
+    if node_of(test).op_type in RANDOM_OPS:
+        return test._replace(data_sets=[(inputs, [])])
+    return test if expected else test._replace(data_sets=[(inputs, _expected(test))])
 
 
 def _expected(test: NodeTest) -> list[Any]:
@@ -74,7 +78,7 @@ def _probe_op(tests: list[NodeTest], passes: Passes) -> Any:
     entry: dict[str, Any] = {}
     for schema in reversed([each for each in versions if spans[each].stop > schemas.OLDEST_OPSET]):
         opset = max(schema.since_version, schemas.OLDEST_OPSET)
-        moved = filter(None, (templates.at_opset(test, opset) for test in _usual_first(tests)))
+        moved = filter(None, (templates.at_opset(test, opset) for test in usual_first(tests)))
         if not entry:
             if candidates := list(moved):
                 entry = _probe_version(schema, candidates, passes)
@@ -110,7 +114,7 @@ def runs_of(numbers: Iterable[int]) -> list[list[int]]:
     return [[number for _, number in group] for _, group in groups]
 
 
-def _usual_first(tests: list[NodeTest]) -> list[NodeTest]:
+def usual_first(tests: list[NodeTest]) -> list[NodeTest]:
     def oddness(test: NodeTest) -> tuple[int, int]:
         inputs, outputs = test.data_sets[0]
         odd = (each.dtype != dtypes.FLOAT32 or not each.size for each in (*inputs[:1], *outputs))
@@ -158,7 +162,7 @@ def _probe_version(schema: OpSchema, tests: list[NodeTest], passes: Passes) -> d
     return {
         "types": types,
         "constant_inputs": constants,
-        "refused_attributes": _refused_attributes(schema, outcomes),
+        "refused_attributes": refused_attributes(schema, outcomes),
     }
 
 
@@ -178,7 +182,7 @@ def _types(schema: OpSchema, good: list[NodeTest], passes: Passes) -> dict[str, 
     return types
 
 
-def _refused_attributes(
+def refused_attributes(
     schema: OpSchema, outcomes: list[tuple[NodeTest, bool]]
 ) -> dict[str, list[Any]]:
     """The modes and switches with which every test in float32 fails."""

@@ -13,8 +13,8 @@ from opwright.models.errors import InputError
 from opwright.rewrites import targets
 from opwright.rewrites.targets import adapter, table_files
 from opwright.rewrites.targets.running.process import Process
-from opwright.tools.targets import environments, probing
-from opwright.tools.targets.templates import templates
+from opwright.tools.targets import confirming, environments, probing
+from opwright.tools.targets.templates import from_text, templates
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,12 @@ class _Survey:
         found = templates(with_onnxruntime_ops, more)
         chosen = {op: tests for op, tests in found.items() if re.search(self.only, op)}
         return probing.probe(self.process, chosen)
+
+    def confirm(self, claimed: dict[str, Any], newest_opset: int) -> dict[str, Any]:
+        return confirming.confirm(self.process, claimed, newest_opset)
+
+    def passes(self, text: str) -> bool:
+        return probing.passes(self.process, from_text(text))
 
 
 def _toml(value: Any) -> str:
@@ -74,6 +80,7 @@ def main(
         return
     path = found.folder / f"{version or 'table'}.toml"
     path.write_text("\n".join([*lines, ""]))
+    adapter.tables.cache_clear()
     targets.find(path)
     print(f"Wrote {len(ops)} ops to {path}.")
 

@@ -51,7 +51,7 @@ _ONNXRUNTIME_ONLY = (
 def templates(with_onnxruntime_ops: bool, more: Collection[str] = ()) -> dict[str, list[NodeTest]]:
     """By op, as tables spell it."""
     texts = (*_UNTESTED, *more, *(_ONNXRUNTIME_ONLY if with_onnxruntime_ops else ()))
-    written = map(_from_text, texts)
+    written = map(from_text, texts)
     by_op = defaultdict(list)
     for test in (*node_tests(), *written):
         node, *others = test.model.graph.node
@@ -63,9 +63,9 @@ def templates(with_onnxruntime_ops: bool, more: Collection[str] = ()) -> dict[st
     return dict(sorted(by_op.items()))
 
 
-def _from_text(text: str) -> NodeTest:
+def from_text(text: str) -> NodeTest:
     header = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]> probe'
-    model = onnx.parser.parse_model(header + text)
+    model = onnx.parser.parse_model(text if text.startswith("<") else header + text)
     types = [value.type.tensor_type for value in model.graph.input]
     inputs = [
         np.ones([dim.dim_value for dim in each.shape.dim], _dtype(each.elem_type)) for each in types
@@ -163,6 +163,11 @@ def retyped(test: NodeTest, variable: str, dtype: DType) -> NodeTest | None:
         if value.name in names:
             value.type.tensor_type.elem_type = code
             inputs[position] = _converted(inputs[position], dtype)
+            if value.name.endswith("zero_point") and dtype == np.int32:  # ONNX allows no other
+                inputs[position] = np.zeros_like(inputs[position])
+    if node.op_type.startswith("Cast") and variable == "T2" and dtype.kind in "iu":
+        # A float that the integer cannot hold has no defined result.
+        inputs[0] = _converted(inputs[0], dtype).astype(inputs[0].dtype)
     for tensor in graph.initializer:
         if tensor.name in names:
             array = _converted(numpy_helper.to_array(tensor), dtype)

@@ -41,9 +41,9 @@ class Process:
     def __init__(
         self, adapter: Adapter, environment: Path | None = None, timeout_seconds: float = 60
     ) -> None:
-        self.adapter = adapter
+        self.adapter, self.environment = adapter, environment
         self._command = _command(adapter, environment)
-        self._timeout_seconds = timeout_seconds
+        self.timeout_seconds = timeout_seconds
         self._folder = tempfile.TemporaryDirectory(prefix="opwright-")
         self._log = Path(self._folder.name, "log")
         self._child: subprocess.Popen[bytes] | None = None
@@ -91,7 +91,7 @@ class Process:
     def call(self, verb: str, *arguments: Any) -> Any:
         child = self._child or self._start()
         assert child.stdin and child.stdout
-        timer = threading.Timer(self._timeout_seconds, child.kill)
+        timer = threading.Timer(self.timeout_seconds, child.kill)
         timer.start()
         try:
             messages.send(child.stdin, [verb, *arguments])
@@ -100,7 +100,7 @@ class Process:
             status = child.wait()
             self._stop()
             if not timer.is_alive() or timer.finished.is_set():
-                raise CrashError(f"it hung for {self._timeout_seconds:g} seconds") from cause
+                raise CrashError(f"it hung for {self.timeout_seconds:g} seconds") from cause
             lines = self._log.read_text(errors="replace").strip().splitlines()
             last = f": {lines[-1]}" if lines else ""
             raise CrashError(f"its process ended with status {status}{last}") from cause

@@ -8,8 +8,7 @@ import onnx
 
 from opwright.graph.schemas import own_schemas
 from opwright.models.errors import InputError
-from opwright.rewrites.targets import onnxruntime_cpu
-from opwright.rewrites.targets.kernels import Kernel
+from opwright.rewrites.targets import onnxruntime_cpu, registries
 from opwright.rewrites.targets.table_files import schemas_of
 
 _CUDA = "CUDAExecutionProvider"
@@ -64,38 +63,10 @@ def cuda_ops() -> dict[str, Any]:
         is_known = domain == "" and (domain, op_type) in own_schemas()
         if domain == "com.microsoft" or is_known:
             kernels = onnxruntime_cpu.registered_kernels(_CUDA, domain, op_type)
-            entries[f"{domain}::{op_type}".removeprefix("::")] = _merged(domain, op_type, kernels)
+            entries[f"{domain}::{op_type}".removeprefix("::")] = registries.entry_of(
+                domain, op_type, kernels
+            )
     return entries
-
-
-def _merged(domain: str, op_type: str, kernels: list[Kernel]) -> Any:
-    """The registry has a record for each version and type. Join those that differ in one type."""
-    versions = schemas_of(op_type, domain)
-    if not versions:
-        first = own_schemas()[domain, op_type].inputs[:1]
-        types = [kernel.types.get(each.typeStr) for kernel in kernels for each in first]
-        return sorted(set[str]().union(*filter(None, types))) if types and all(types) else True
-    variables = {each.type_param_str for one in versions for each in one.type_constraints}
-    merged: list[tuple[range, dict[str, frozenset[str]]]] = []
-    for kernel in sorted(kernels, key=lambda each: each.opsets.start):
-        new = {name: types for name, types in kernel.types.items() if name in variables}
-        for opsets, old in merged:
-            is_alike = opsets == kernel.opsets and old.keys() == new.keys()
-            if is_alike and sum(old[name] != new[name] for name in old) <= 1:
-                old.update({name: old[name] | new[name] for name in old})
-                break
-        else:
-            merged += [(kernel.opsets, new)] if kernel.opsets else []
-    joined: list[dict[str, Any]] = []
-    for opsets, by_variable in merged:
-        listed = {name: sorted(types) for name, types in sorted(by_variable.items())}
-        for entry in joined:
-            if entry["types"] == listed and entry["opsets"][1] + 1 == opsets.start:
-                entry["opsets"][1] = opsets[-1]
-                break
-        else:
-            joined.append({"opsets": [opsets[0], opsets[-1]], "types": listed})
-    return joined
 
 
 def _rows(markdown: str) -> Iterator[list[str]]:

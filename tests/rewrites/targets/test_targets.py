@@ -15,7 +15,7 @@ FILL = parse("g (bool[N] m, float[N] x) => (float[N] y) <float v = {1}> {y = Whe
 
 @pytest.mark.parametrize("name", [*targets.built_in_names(), "onednn", "OpenVINO"])
 def test_each_target_runs_relu_and_names_its_version(name):
-    assert opwright.check(RELU, name)
+    assert op_types(opwright.rewrite(RELU, name, verify=False)) == ["Relu"]
     assert re.search(r"\d+\.\d+", targets.find(name).runtimes[0].description)
 
 

@@ -1,20 +1,31 @@
-from typing import Any
+import onnx_ir as ir
 
-from opwright.rewrites.targets.adapter import Adapter, Survey
+from opwright.models.graphs import all_nodes
+from opwright.rewrites.targets.adapter import Adapter
+from opwright.rewrites.targets.runtimes.onnxruntime import releases
+from opwright.rewrites.targets.runtimes.onnxruntime.old_faults import OLD_FAULTS
 from opwright.rewrites.targets.runtimes.onnxruntime.quirks import QUIRKS
-
-
-def _table(survey: Survey) -> dict[str, Any]:
-    return {
-        "description": f"the CPU provider of {survey.process.version}, probed by running it",
-        "folds_constants": True,
-        "expands_functions": True,
-        "ops": survey.probe(with_onnxruntime_ops=True),
-    }
 
 
 def _requirements(release: str) -> list[str]:
     return [f"onnxruntime=={release}.*", "numpy<2" if release in ("1.17", "1.18") else "numpy"]
 
 
-ADAPTER = Adapter("onnxruntime", _table, QUIRKS, _requirements)
+def _drop_unused_domains(model: ir.Model) -> None:
+    """A release refuses a version of a domain that is newer than its own, used or not."""
+    used = {"", *(node.domain for node in all_nodes(model))}
+    for imports in (
+        model.opset_imports,
+        *(each.opset_imports for each in model.functions.values()),
+    ):
+        for domain in imports.keys() - used:
+            del imports[domain]
+
+
+ADAPTER = Adapter(
+    "onnxruntime",
+    releases.table,
+    (*QUIRKS, *OLD_FAULTS),
+    _requirements,
+    finish=_drop_unused_domains,
+)

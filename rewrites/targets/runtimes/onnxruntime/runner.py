@@ -5,17 +5,38 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import onnxruntime
 
 from opwright.rewrites.targets.running.messages import DTYPES, Model, Packed, Run
 
 _FATAL_ONLY = 4
+_CPU = "CPUExecutionProvider"
 # By ONNX's codes, for the types that NumPy lacks and that are not of 8 bits.
 _BITS = {16: 16, 21: 4, 22: 4, 23: 4, 25: 2, 26: 2}
 
 
 def version() -> str:
     return f"onnxruntime {onnxruntime.__version__}"
+
+
+def registry() -> list[Any]:
+    """Its records of CPU kernels, and each op's attributes and counts of inputs and outputs."""
+    state = onnxruntime.capi._pybind_state
+    records = [
+        [each.domain, each.op_name, each.version_range, each.type_constraints]
+        for each in state.get_all_opkernel_def()
+        if each.provider == _CPU
+    ]
+    schemas = {
+        f"{each.domain}::{each.name}".removeprefix("::"): [
+            list(each.attributes),
+            [each.min_input, each.max_input],
+            [each.min_output, each.max_output],
+        ]
+        for each in state.get_all_operator_schema()
+    }
+    return [records, schemas]
 
 
 def quiet_options() -> Any:
@@ -25,7 +46,7 @@ def quiet_options() -> Any:
 
 
 def load(model: Model) -> Run:
-    return open_session(model, quiet_options(), ["CPUExecutionProvider"])
+    return open_session(model, quiet_options(), [_CPU])
 
 
 def open_session(model: Model, options: Any, providers: Any = None) -> Run:
@@ -47,10 +68,36 @@ def open_session(model: Model, options: Any, providers: Any = None) -> Run:
 def _to_value(data: Any) -> Any:
     if not isinstance(data, Packed):
         return onnxruntime.OrtValue.ortvalue_from_numpy(data)
-    value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(data.shape, data.code)
+    value = _allocated(data.shape, data.code)
     if data.data:
         ctypes.memmove(value.data_ptr(), data.data, len(data.data))
     return value
+
+
+def _allocated(shape: list[int], code: int) -> Any:
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 20):
+        return onnxruntime.OrtValue.ortvalue_from_shape_and_type(shape, code)
+    # Before that, Python could get a tensor of such a type only as a model's output.
+    caster = onnxruntime.InferenceSession(_cast_model(code), quiet_options(), [_CPU])
+    zeros = onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros(shape, np.float32))
+    return caster.run_with_ort_values(None, {"x": zeros})[0]
+
+
+def _cast_model(code: int) -> bytes:
+    """`y = Cast<to=code>(x)` as a ModelProto, by the numbers of the fields in onnx.proto."""
+
+    def field(number: int, content: Any) -> bytes:
+        if isinstance(content, int):
+            return bytes([number << 3, *[1] * (number >= 16), content])
+        return bytes([number << 3 | 2, len(content)]) + bytes(content)
+
+    def value(name: bytes, kind: int) -> bytes:
+        return field(1, name) + field(2, field(1, field(1, kind)))
+
+    to = field(1, b"to") + field(3, code) + field(20, 2)
+    node = field(1, b"x") + field(2, b"y") + field(4, b"Cast") + field(5, to)
+    graph = field(1, node) + field(11, value(b"x", 1)) + field(12, value(b"y", code))
+    return field(1, 9) + field(7, graph) + field(8, field(2, 19))
 
 
 def _from_value(value: Any, code: int) -> Any:

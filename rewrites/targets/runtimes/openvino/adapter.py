@@ -2,6 +2,7 @@ from typing import Any
 
 from opwright.graph import schemas
 from opwright.rewrites.targets.adapter import Adapter, Survey
+from opwright.rewrites.targets.runtimes.openvino.narrowing import CONSTANT_OVER_32_BITS
 from opwright.rewrites.targets.runtimes.openvino.quirks import QUIRKS
 
 
@@ -14,4 +15,10 @@ def _table(survey: Survey) -> dict[str, Any]:
     }
 
 
-ADAPTER = Adapter("openvino", _table, QUIRKS, requirements=lambda _: ["openvino"])
+ADAPTER = Adapter(
+    "openvino",
+    _table,
+    (*QUIRKS, CONSTANT_OVER_32_BITS),
+    requirements=lambda _: ["openvino"],
+    has_float64=False,
+)

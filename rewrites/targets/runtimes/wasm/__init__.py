@@ -1,0 +1,1 @@
+"""onnxruntime-web on WebAssembly, as in a browser."""
