@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from opwright.graph.builder import Value
 from opwright.graph.facts import constant_of, shape_of
+from opwright.graph.patterns.census import Census
 from opwright.graph.patterns.looking import Transparent
 from opwright.graph.patterns.pattern import Partial, Pattern, Search, Through
 from opwright.models.errors import DefinitionError
@@ -61,9 +62,22 @@ def scalar(name: str) -> Pattern:
     return Capture(name, _is_one_number, "is not a single number")
 
 
-def constant(name: str) -> Pattern:
-    """A value whose contents are known, such as a weight."""
-    return Capture(name, lambda x, _: x and x.const_value is not None, "is not a constant")
+class _Constant(Capture):
+    def __init__(self, name: str, least: int) -> None:
+        def test(value: Value | None, reader: ir.Node | None) -> object:
+            return value and value.const_value is not None and value.const_value.size >= least
+
+        size = f" of {least} elements or more" if least else ""
+        super().__init__(name, test, f"is not a constant{size}")
+        self._least = least
+
+    def may_match(self, census: Census) -> bool:
+        return not self._least or census.largest_constant >= self._least
+
+
+def constant(name: str, least: int = 0) -> Pattern:
+    """A value whose contents are known, such as a weight, with at least this many elements."""
+    return _Constant(name, least)
 
 
 class _Number(Pattern):

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from opwright.graph import schemas
 from opwright.graph.builder import Builder, Decline, Value
 from opwright.graph.facts import constant_of, shape_of
+from opwright.graph.patterns.census import Census
 from opwright.graph.patterns.leaves import ROUNDING, Capture, Operand, as_pattern
 from opwright.graph.patterns.pattern import Partial, Pattern, Search, Through
 from opwright.models.errors import DefinitionError
@@ -43,6 +44,8 @@ class CanonicalOp(NamedTuple):
     attributes: tuple[str, ...]
     read: Callable[[Builder, ir.Node], CanonicalNode | None]
     """Given the last node. It may write nodes that adapt an input, or raise Decline."""
+    signs: tuple[str, ...] = ()
+    """Every spelling has one of these ops. They are rarer than its roots."""
 
     def __call__(self, *operands: Operand | EllipsisType, **attributes: Any) -> Pattern:
         if unknown := attributes.keys() - {*self.attributes}:
@@ -66,6 +69,13 @@ class _Node(Pattern):
         patterns = list(map(as_pattern, listed))
         self._operands = [Through(each) if each.size else each for each in patterns]
         self.size = 1 + sum(each.size for each in patterns)
+
+    def may_match(self, census: Census) -> bool:
+        if not census.has_any(self.roots):
+            return False
+        if self._canonical:  # its operands may be nodes that are written as it is read
+            return census.has_any(self._canonical.signs or self.roots)
+        return all(each.may_match(census) for each in self._operands)
 
     def ways(
         self, search: Search, value: Value | None, reader: ir.Node | None, partial: Partial

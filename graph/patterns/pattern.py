@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import onnx_ir as ir
 
 from opwright.graph.builder import Builder, Decline, Value
+from opwright.graph.patterns.census import Census
 from opwright.graph.patterns.looking import Transparent, is_no_op, look_through, steps_back
 from opwright.graph.patterns.privacy import why_shared
 
@@ -120,6 +121,10 @@ class Pattern:
         """Let other nodes read the values that this pattern matches."""
         return _Shared(self)
 
+    def may_match(self, census: Census) -> bool:
+        """False if the model lacks something that every match has."""
+        return True
+
     def match(self, g: Builder, value: Value | None) -> Match | None:
         return self._first_match(Search(g, self.size), value)
 
@@ -164,6 +169,9 @@ class _Either(Pattern):
         if all(choice.roots for choice in choices):
             self.roots = tuple(dict.fromkeys(op for choice in choices for op in choice.roots))
 
+    def may_match(self, census: Census) -> bool:
+        return any(choice.may_match(census) for choice in self._choices)
+
     def ways(
         self, search: Search, value: Value | None, reader: ir.Node | None, partial: Partial
     ) -> Iterator[Partial]:
@@ -176,6 +184,9 @@ class _Refined(Pattern):
 
     def __init__(self, inner: Pattern) -> None:
         self._inner, self.roots, self.size = inner, inner.roots, inner.size
+
+    def may_match(self, census: Census) -> bool:
+        return self._inner.may_match(census)
 
     def ways(
         self, search: Search, value: Value | None, reader: ir.Node | None, partial: Partial
@@ -224,6 +235,9 @@ class Through(Pattern):
 
     def __init__(self, inner: Pattern, *kinds: Transparent) -> None:
         self._inner, self._kinds, self.size = inner, (is_no_op, *kinds), inner.size
+
+    def may_match(self, census: Census) -> bool:
+        return self._inner.may_match(census)
 
     def ways(
         self, search: Search, value: Value | None, reader: ir.Node | None, partial: Partial

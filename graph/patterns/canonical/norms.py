@@ -94,7 +94,7 @@ def _read_skip_norm(g: Builder, node: ir.Node) -> CanonicalNode:
     x, skip, scale = operands(node, 3)
     later = [*node.inputs[3:], None, None]
     shift, bias = later[:2] if node.op_type == "SkipLayerNormalization" else (None, later[0])
-    total = g.Add(g.Add(x, skip), bias) if bias else g.Add(x, skip)
+    total = g.Add(g.Add(x, bias) if bias else x, skip)
     epsilon = node.attributes.get_float("epsilon", 1e-12)
     return CanonicalNode([total, scale, shift], {"epsilon": epsilon}, [node], [None, None, total])
 
@@ -109,7 +109,12 @@ layer_norm = CanonicalOp(
     ("Add", "Mul", *_LAYER_NORM_OPS),
     ("epsilon",),
     functools.partial(_read, _LAYER_NORM),
+    signs=("ReduceMean", *_LAYER_NORM_OPS),
 )
 rms_norm = CanonicalOp(
-    "RMSNorm", ("Mul", *_RMS_NORM_OPS), ("epsilon",), functools.partial(_read, _RMS_NORM)
+    "RMSNorm",
+    ("Mul", *_RMS_NORM_OPS),
+    ("epsilon",),
+    functools.partial(_read, _RMS_NORM),
+    signs=("ReduceMean", *_RMS_NORM_OPS),
 )
