@@ -18,6 +18,7 @@ from opwright.ops.shapes import Dim, Shape
 _FLOAT, _INT32, _UINT8 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.UINT8
 _INT64, _STRING = ir.DataType.INT64, ir.DataType.STRING
 _OPSET_OF_STAND_INS = 21
+_FIRST_OPSET_WITH_LAYER_NORM = 17
 
 
 class _Call(NamedTuple):
@@ -51,7 +52,8 @@ class _Call(NamedTuple):
         return corrected[0] if corrected else shape_of(stand_in.outputs[0])
 
 
-ShapeRule: TypeAlias = Callable[[_Call], list[Shape]]
+# None leaves the node to the library.
+ShapeRule: TypeAlias = Callable[[_Call], list[Shape] | None]
 
 
 def is_contrib(node: ir.Node) -> bool:
@@ -195,6 +197,16 @@ def _unfolded(call: _Call) -> list[Shape]:
     return [(*dims, size)]
 
 
+def _layer_norm(call: _Call) -> list[Shape] | None:
+    """onnxruntime's optimiser writes it into files of opsets that do not have it."""
+    return [call.shape(0)] if call.context.opset < _FIRST_OPSET_WITH_LAYER_NORM else None
+
+
+def _fused_product(call: _Call) -> list[Shape] | None:
+    """The library overlooks that the batch may be transposed too."""
+    return _same_rank(call) if call.get("transBatchA") or call.get("transBatchB") else None
+
+
 def _in(domain: str, rules: dict[str, Any]) -> dict[str, Any]:
     """Each key holds the names of one or more ops."""
     prefix = f"{domain}::" if domain else ""
@@ -215,6 +227,7 @@ _MICROSOFT_SHAPES: dict[str, ShapeRule] = {
     "ExpandDims": _expanded,
     "FusedConv": _windowed("Conv", 1),
     "FusedGemm": _standard("Gemm", 0, 1),
+    "FusedMatMul": _fused_product,
     "GatherBlockQuantized": _gathered_blocks,
     "GatherND": _standard("GatherND", 0, 1),
     "GatherPacked": _gathered_rows,
@@ -266,7 +279,7 @@ _MACHINE_LEARNING_SHAPES: dict[str, ShapeRule] = {
 _SHAPES: dict[str, ShapeRule] = (
     _in("com.microsoft", _MICROSOFT_SHAPES)
     | _in("com.microsoft.nchwc", _BLOCKED_LAYOUT_SHAPES)
-    | _in("", _RETIRED_SHAPES)
+    | _in("", _RETIRED_SHAPES | {"LayerNormalization": _layer_norm})
     | _in("ai.onnx.ml", _MACHINE_LEARNING_SHAPES)
 )
 

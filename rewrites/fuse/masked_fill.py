@@ -38,7 +38,7 @@ def fuse_masked_fill(g: Site, m: Match) -> Replacement:
     """Turn a Where that has one value on either side into MaskedFill."""
     x, mask, invert, value = fill_of(m)
     if is_constant(m.value, g.facts) or _is_a_shape(g, m.value):
-        raise Decline("it is a constant or a shape, which the runtime folds away")
+        return None  # the runtime folds it away
     if is_unrounded(g, x) or is_unrounded(g, value):
         raise Decline("onnxruntime keeps its float16 operands in float32")
     return [g.call(MASKED_FILL, x, mask, g.scalar(value), invert=int(invert))]

@@ -1,18 +1,27 @@
 """A float32 layer norm or RMS norm, with the sum that it normalises, as Norm."""
 
+import onnx_ir as ir
+
+from opwright.graph.builder import Decline, Value
 from opwright.graph.constants import is_constant
+from opwright.graph.matching import operands
 from opwright.graph.patterns.canonical.norms import layer_norm, rms_norm
 from opwright.graph.patterns.leaves import capture, optional
 from opwright.graph.patterns.nodes import op
 from opwright.graph.patterns.pattern import Match
+from opwright.graph.patterns.privacy import is_private
 from opwright.models import dtypes
 from opwright.ops.builtin.norm.definition import NORM
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.fuse.optimised import linear_can_add
+from opwright.rewrites.lower.reading import is_wanted
 
 _EPSILON = capture("epsilon")
 _LAYER_NORM = layer_norm("x", "scale", optional("bias"), epsilon=_EPSILON).named("centred")
+# A sum that others read too has to be stored anyway, so that is no near miss.
+_SUM = op.Add("x", "residual").where(lambda g, m: is_private(m.value))
 _NORM_OF_A_SUM = op(NORM)(
-    op.Add("x", "residual"), "scale", optional("bias"), epsilon=_EPSILON, centre=capture("centre")
+    _SUM, "scale", optional("bias"), epsilon=_EPSILON, centre=capture("centre")
 ).where(
     lambda g, m: (
         None not in (shape := g.shape(m["x"]) or [None]) and shape == g.shape(m["residual"])
@@ -23,11 +32,28 @@ _NORM_OF_A_SUM = op(NORM)(
 @rule(Stage.FUSE_LATE, _LAYER_NORM | rms_norm("x", "scale", epsilon=_EPSILON))
 def fuse_norm(g: Site, m: Match) -> Replacement:
     """Run a float32 layer norm or RMS norm on the Norm kernel."""
-    # onnxruntime's own fused norms also give their sum, which would cost us a second node.
-    if m.node().domain or g.dtype(m["x"]) != dtypes.FLOAT32 or is_constant(m["x"], g.facts):
+    if is_constant(m["x"], g.facts):
         return None
+    if g.dtype(m["x"]) != dtypes.FLOAT32:
+        raise Decline(f"there is no kernel for {g.dtype(m['x'])}")
+    if m.node().domain:
+        _require_no_node_for_the_sum(g, m.node())
     centre = int("centred" in m)
-    return [g.call(NORM, m["x"], m["scale"], m.get("bias"), epsilon=m["epsilon"], centre=centre)]
+    inputs = m["x"], m["scale"], m.get("bias")
+    result: Value = g.call(NORM, *inputs, epsilon=m["epsilon"], centre=centre)
+    return result
+
+
+def _require_no_node_for_the_sum(g: Site, node: ir.Node) -> None:
+    """onnxruntime's norm of a sum is one kernel, so its additions must go into Linear or Norm."""
+    x, skip = operands(node, 2)
+    has_bias = any(node.inputs[4 if node.op_type == "SkipLayerNormalization" else 3 :])
+    shape = g.shape(x) or (None,)
+    if None in shape or shape != g.shape(skip):
+        raise Decline("its residual is not known to have the shape of its input")
+    is_taken = linear_can_add(g, x, has_bias) or (not has_bias and linear_can_add(g, skip, False))
+    if not is_taken and (has_bias or is_wanted(node, 3)):
+        raise Decline("no Linear before it can add its bias or give its sum")
 
 
 @rule(Stage.FUSE_LATE, _NORM_OF_A_SUM)

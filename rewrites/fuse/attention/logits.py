@@ -26,6 +26,7 @@ from opwright.rewrites.fuse.float16 import as_float32
 from opwright.rewrites.fuse.masked_fill import FILL, FILL_OP, Fill, fill_of
 
 SOFTMAX_OP = MASKED_SOFTMAX.qualified_name
+PRODUCT_OPS = ("MatMul", "com.microsoft::FusedMatMul", "com.microsoft::TransposeMatMul")
 SOFTMAX = op("Softmax", SOFTMAX_OP)(...).named("weights")
 SCALED = op.Mul("x", scalar("factor")) | op.Div("x", scalar("divisor"))
 _FROM_FLOAT16 = op(*CASTS)("x", ...).where(lambda g, m: element_type(m["x"]) == dtypes.FLOAT16)
@@ -159,7 +160,7 @@ def _likeness(g: Builder, value: Value) -> tuple[bool, int]:
 
 
 def leads_to_product(value: Value | None, depth: int = _LONGEST_SEARCH) -> bool:
-    if made_by(value, "MatMul"):
+    if made_by(value, *PRODUCT_OPS):
         return True
     node = made_by(value, "Add", "Sub", "Mul", "Div", "Cast", "Reshape", "Where", FILL_OP)
     return bool(node and depth and any(leads_to_product(each, depth - 1) for each in node.inputs))

@@ -20,6 +20,7 @@ from opwright.ops.builtin.masked_attention.definition import MASKED_ATTENTION, S
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 from opwright.rewrites.fuse.attention import folded_heads
 from opwright.rewrites.fuse.attention.logits import (
+    PRODUCT_OPS,
     SCALED,
     SOFTMAX,
     Logits,
@@ -34,6 +35,8 @@ from opwright.rewrites.fuse.attention.operands import (
     trace,
     without_repeated_heads,
 )
+from opwright.rewrites.lower.microsoft.activations import factors_of
+from opwright.rewrites.lower.microsoft.coverage import COVERAGE
 
 ATTENTION_OP = MASKED_ATTENTION.qualified_name
 _ON_THE_WAY_TO_SOFTMAX = "Add Cast Div Identity MaskedFill Mul Reshape Softmax Where".split()
@@ -55,10 +58,11 @@ def fuse_masked_attention(g: Site, m: Match) -> Replacement:
     logits = absorb(g, softmax_of(g, m.node("weights")), through_casts=True)
     logits, batch_and_heads = folded_heads.unfold(g, logits, weights, "folded" in m)
     require_private(logits.scores, "the scores")
-    if (product := made_by(logits.scores, "MatMul")) is None:
+    if (product := made_by(logits.scores, *PRODUCT_OPS)) is None:
         maker = logits.scores.producer()
         raise Decline(f"the scores come from {describe(maker) if maker else 'outside the graph'}")
-    query, key = operands(product, 2)
+    query, key, factor = _factors(g, product)
+    logits = logits.but(scale=times(g, logits.scale, factor))
     if is_constant(key, g.facts) or is_constant(value, g.facts):
         raise Decline("the keys or values are constants, for which the runtime's MatMul is faster")
     rank, ranks = g.rank(weights), [g.rank(each) for each in (query, key, value)]
@@ -82,6 +86,16 @@ def fuse_masked_attention(g: Site, m: Match) -> Replacement:
         result = attend(g, *_arranged(g, lifted), logits.but(mask=mask, bias=bias), True)
         result = g.Squeeze(result, [0]) if rank == 2 else result
     return g.cast(result, g.dtype(value))
+
+
+def _factors(g: Site, product: ir.Node) -> tuple[Value, Value, Value | None]:
+    """The two operands, and the scale of onnxruntime's own product."""
+    if not product.domain:
+        left, right = operands(product, 2)
+        return left, right, None
+    given = COVERAGE[product.op_type].checked_attributes(product)
+    left, right = factors_of(g, product, given)
+    return left, right, None if given["alpha"] == 1 else g.const(given["alpha"])
 
 
 def _with_head_axis(g: Site, tensor: Value | None) -> Value | None:
@@ -153,9 +167,9 @@ def shape_without_scores(g: Site, node: ir.Node) -> Replacement:
         return None
     while scaled := SCALED.match(g, look_through(scores, is_no_op)):
         scores = scaled["x"]
-    if (product := made_by(look_through(scores, is_no_op), "MatMul")) is None:
+    if (product := made_by(look_through(scores, is_no_op), *PRODUCT_OPS)) is None:
         return None
-    query, key = (trace(g, each) for each in operands(product, 2))
+    query, key = (trace(g, each) for each in _factors(g, product)[:2])
     leading = query.dims(g)[:-2]
     if len(query.order) < 2 or None in leading or key.dims(g)[:-2] != leading:
         return None

@@ -21,24 +21,28 @@ from opwright.ops.builtin.masked_attention.packed import never_empty
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
 from opwright.rewrites.fuse.masked_fill import FILL_OP
 from opwright.rewrites.fuse.padding.region import Region, masks_rows
+from opwright.rewrites.lower.microsoft.attention import counted_mask
 
 # With a fill this low, a masked key gets a weight of zero whatever the other scores are.
 CERTAINLY_VANISHING = -1e30
 # The fill of the oldest exports. It gives a weight of zero only if the scores are of ordinary size.
 USUALLY_VANISHING = -1e4
+_LONGEST_WAY_FROM_A_COUNT = 12
 
 
 class Masking(NamedTuple):
     mask: Value | None
     invert: bool
     bias: Value | None
+    blind_queries_spread: bool
+    """Whether a query that sees no key matters even if its row is not needed."""
 
 
 def unexpanded(value: Value | None) -> Value | None:
     return value and look_through(value, "Expand", "Identity")
 
 
-def masking_of(g: Builder, attention: ir.Node, vanishing: float) -> Masking:
+def masking_of(g: Builder, attention: ir.Node, vanishing: float, is_inside: bool) -> Masking:
     _, _, _, _, fill, mask, bias, _ = MASKED_ATTENTION.padded(attention.inputs)
     if mask is None and bias is None:
         raise Decline(f"{describe(attention)} has no mask")
@@ -47,25 +51,43 @@ def masking_of(g: Builder, attention: ir.Node, vanishing: float) -> Masking:
     if mask and bias and attention.attributes.get_string("fills") == "scores":
         raise Decline(f"{describe(attention)} adds a bias after its fill")
     invert = bool(attention.attributes.get_int("invert", 0))
-    return Masking(unexpanded(mask), invert, unexpanded(bias))
+    # Scores of -inf give NaN, which a weight of zero in the next layer does not stop.
+    is_guarded = attention.attributes.get_string("zeroes", "nothing") != "nothing"
+    is_finite = is_guarded or (bias is None and g.known(fill) > -np.inf)
+    return Masking(unexpanded(mask), invert, unexpanded(bias), not (is_inside and is_finite))
 
 
-def attended(g: Builder, masking: Masking, vanishing: float) -> Value:
-    """Which keys some query sees, as [batch, tokens].
-
-    A query whose keys are all masked averages over every key, so then all are needed.
-    """
-    mask, invert, bias = masking
+def attended(g: Builder, masking: Masking, vanishing: float) -> tuple[Value, Value]:
+    """Which keys some query sees, and which queries see no key, as [batch, tokens]."""
+    mask, invert, bias, _ = masking
     conditions = [] if mask is None else [mask if invert else g.Not(mask)]
     if bias is not None:
         conditions.append(g.Not(g.Less(bias, float(np.nextafter(np.float32(vanishing), 0)))))
     visible = g.with_rank(_countable(g, functools.reduce(g.And, conditions)), 4)
     is_seen = g.ReduceMax(never_empty(g, visible, 2), [1, 2], keepdims=0)
     sees_any = g.ReduceMax(never_empty(g, visible, 3), [3], keepdims=0)
-    all_see = g.ReduceMin(never_empty(g, sees_any, 2, neutral=1), [1, 2], keepdims=0)
-    return g.Or(
-        g.cast(is_seen, dtypes.BOOL), g.Unsqueeze(g.Equal(g.cast(all_see, dtypes.INT32), 0), [1])
-    )
+    all_heads_see = g.cast(g.ReduceMin(sees_any, [1], keepdims=0), dtypes.BOOL)
+    return g.cast(is_seen, dtypes.BOOL), g.Not(all_heads_see)
+
+
+def any_token(g: Builder, flags: Value) -> Value:
+    """From [batch, tokens] to [batch, 1]."""
+    return g.cast(g.ReduceMax(never_empty(g, _countable(g, flags), 1), [1]), dtypes.BOOL)
+
+
+def counted_tokens(g: Builder, region: Region, masking: Masking) -> list[Value]:
+    """The tokens that the caller marked, where the model keeps only their number.
+
+    It then hides the last tokens, whichever were marked, but only the unmarked may become zeros.
+    """
+    found: list[Value] = []
+    level = [each for each in (masking.mask, masking.bias) if each]
+    for _ in range(_LONGEST_WAY_FROM_A_COUNT):
+        found += filter(None, map(counted_mask, level))
+        makers = [node for each in level if (node := each.producer()) and node.op_type != "Shape"]
+        level = list(dict.fromkeys(each for node in makers for each in node.inputs if each))
+    masks = [each for each in dict.fromkeys(found) if g.shape(each) == region.tokens]
+    return [g.cast(each, dtypes.BOOL) for each in masks]
 
 
 def attends_across(region: Region, node: ir.Node, index: int) -> bool:

@@ -45,7 +45,9 @@ class _Packer:
                 "--ignore-padding says that they are not read"
             )
         self._readers = [(node, index) for node, index in region.exits if node.op_type != "Shape"]
-        self._sizes = g.Slice(g.Shape(region.entries[0]), [0], [2], [0])
+        self._sizes = g.Slice(
+            g.Shape(next(filter(region.holds_rows, region.entries))), [0], [2], [0]
+        )
         vanishing = liveness.USUALLY_VANISHING if ignore_padding else liveness.CERTAINLY_VANISHING
         self._is_live = self._live_rows(vanishing)
 
@@ -68,10 +70,15 @@ class _Packer:
         self._first_rows_axis = g.facts.fresh_name("first_tokens")
         rows = packed.rows_of(g, self._inside)
         self._all_rows = {
-            entry: self._named(packed.pack(g, entry, rows), entry, self._all_rows_axis)
+            entry: self._named(packed.pack(g, self._full(entry), rows), entry, self._all_rows_axis)
             for entry in region.entries
         }
         self._first_rows: dict[Value, Value] = {}
+
+    def _full(self, entry: Value) -> Value:
+        """With rows of its own for each sequence."""
+        is_full, g = self._region.holds_rows(entry), self._g
+        return entry if is_full else g.Expand(entry, g.Concat(self._sizes, [1], axis=0))
 
     def _live_rows(self, vanishing: float) -> Value:
         g, region = self._g, self._region
@@ -82,14 +89,26 @@ class _Packer:
                 attentions.append(node)
             else:
                 reasons.append(liveness.read_at_exit(g, region, node, index, length))
-        maskings = [liveness.masking_of(g, node, vanishing) for node in attentions]
-        reasons += [liveness.attended(g, each, vanishing) for each in dict.fromkeys(maskings)]
+        sights = {}
+        for node in attentions:
+            masking = liveness.masking_of(g, node, vanishing, node in region.nodes)
+            if masking not in sights:
+                sights[masking] = liveness.attended(g, masking, vanishing)
+                reasons.append(sights[masking][0])
+                reasons += liveness.counted_tokens(g, region, masking) if self._outputs else []
         reasons += [
             liveness.not_finite(g, entry)
             for entry in region.entries
-            if g.dtype(entry) == dtypes.FLOAT32
+            if dtypes.is_float(g.dtype(entry))
         ]
-        return g.Expand(functools.reduce(g.Or, reasons), self._sizes)
+        is_live = g.Expand(functools.reduce(g.Or, reasons), self._sizes)
+        # A query that sees no key averages over all of them. And a span cannot be empty.
+        blind = [
+            is_blind if masking.blind_queries_spread else g.And(is_blind, is_live)
+            for masking, (_, is_blind) in sights.items()
+        ]
+        is_whole = [liveness.any_token(g, each) for each in blind]
+        return functools.reduce(g.Or, [g.Not(liveness.any_token(g, is_live)), *is_whole, is_live])
 
     def replacements(self) -> dict[Value, Value]:
         """Copy the region for packed rows, and give new values for those read outside it."""

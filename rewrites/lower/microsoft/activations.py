@@ -45,9 +45,8 @@ def microsoft_quick_gelu(g: Site, node: ir.Node, given: Attributes) -> Replaceme
     return g.cast(g.Mul(x, g.Sigmoid(x if alpha == 1 else g.Mul(x, alpha))), g.dtype(narrow))
 
 
-@lowering("FusedMatMul", "TransposeMatMul")
-def microsoft_fused_matmul(g: Site, node: ir.Node, given: Attributes) -> Replacement:
-    """Write FusedMatMul with Transpose, MatMul and Mul."""
+def factors_of(g: Site, node: ir.Node, given: Attributes) -> list[Value]:
+    """The operands of a FusedMatMul, transposed as it asks."""
 
     def arranged(x: Value, side: str) -> Value:
         if not (given[f"trans{side}"] or given.get(f"transBatch{side}")) or g.rank(x) == 1:
@@ -59,7 +58,13 @@ def microsoft_fused_matmul(g: Site, node: ir.Node, given: Attributes) -> Replace
             order[-2:] = order[-1], order[-2]
         return g.Transpose(x, perm=order)
 
-    left, right = map(arranged, operands(node, 2), "AB")
+    return list(map(arranged, operands(node, 2), "AB"))
+
+
+@lowering("FusedMatMul", "TransposeMatMul")
+def microsoft_fused_matmul(g: Site, node: ir.Node, given: Attributes) -> Replacement:
+    """Write FusedMatMul with Transpose, MatMul and Mul."""
+    left, right = factors_of(g, node, given)
     if given["alpha"] == 1:
         return g.MatMul(left, right)
     # Unscaled, the product may not fit 16 bits.

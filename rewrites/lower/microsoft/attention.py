@@ -7,15 +7,18 @@ import numpy as np
 import onnx_ir as ir
 
 from opwright.graph.builder import Decline, Value
-from opwright.graph.matching import operands
+from opwright.graph.facts import shape_of
+from opwright.graph.matching import made_by, operands
+from opwright.graph.patterns import look_through
 from opwright.models import dtypes
 from opwright.models.dtypes import Array
 from opwright.models.interpreter import run_on_onnxruntime
 from opwright.rewrites.engine.rule import Replacement, Site
 from opwright.rewrites.lower import attention_core as core
-from opwright.rewrites.lower.microsoft.coverage import Attributes, lowering
+from opwright.rewrites.lower.microsoft.coverage import DOMAIN, Attributes, lowering
 from opwright.rewrites.lower.reading import (
     add_if_present,
+    count_to,
     optional_inputs,
     outputs_for,
     widened,
@@ -67,23 +70,23 @@ def microsoft_multi_head_attention(g: Site, node: ir.Node, given: Attributes) ->
     def unpacked(packed: Value, count: int) -> list[Value]:
         if g.rank(packed) != 5:
             raise Decline(f"{packed.name!r} is not in a packed layout")
-        return [core.heads_first(g, g.Gather(packed, index, axis=3)) for index in range(count)]
+        return [g.Gather(packed, index, axis=3) for index in range(count)]
 
     is_cached = second is not None and g.rank(second) == 4
     if second is None:
         parts = unpacked(first, 3)
     elif third is None:
-        parts = [core.split_heads(g, first, heads), *unpacked(second, 2)]
-    elif is_cached:
-        parts = [core.split_heads(g, first, heads), second, third]
+        parts = [first, *unpacked(second, 2)]
     else:
-        parts = [core.split_heads(g, each, heads) for each in (first, second, third)]
-    if bias is not None:
-        start = g.const([0])
-        for index in range(1 if is_cached else 3):  # a cache already holds its bias
-            stop = g.Add(start, g.Mul(g.size(parts[index], 3), heads))
-            share = g.Reshape(g.Slice(bias, start, stop, [0]), [heads, 1, -1])
-            parts[index], start = g.Add(parts[index], share), stop
+        parts = [first, second, third]
+    start = g.const([0])
+    for index, part in enumerate(parts[: 1 if is_cached else 3]):  # a cache already holds its bias
+        is_split = len(g.shape(part) or ()) == 4
+        if bias is not None:
+            stop = g.Add(start, g.Mul(g.size(part, 3), heads) if is_split else g.size(part, 2))
+            share = g.Slice(bias, start, stop, [0])
+            part, start = g.Add(part, g.Reshape(share, [heads, -1]) if is_split else share), stop
+        parts[index] = core.heads_first(g, part) if is_split else core.split_heads(g, part, heads)
     query, key, value = parts
     if is_cached and past_key is not None:
         raise Decline("it has two caches")
@@ -140,6 +143,17 @@ def _attend(
     return g.cast(core.merge_heads(g, output), dtype), g.cast(scores, dtype)
 
 
+def counted_mask(lengths: Value) -> Value | None:
+    """The mask of [batch, tokens] whose ones were counted to give these lengths."""
+    lengths, mask = look_through(lengths, "Cast"), None
+    if node := made_by(lengths, f"{DOMAIN}::EmbedLayerNormalization"):
+        mask = node.inputs[7] if len(node.inputs) > 7 else None
+    elif node := made_by(lengths, "ReduceSum"):
+        mask = node.inputs[0]
+    ranks = [each and len(shape_of(each) or ()) for each in (lengths, mask)]
+    return mask if ranks == [1, 2] else None
+
+
 def _padding(g: Site, mask: Value, keys: Value, query: Value) -> Value:
     """Which keys are hidden, shaped to broadcast against the scores."""
     rank = g.rank(mask)
@@ -149,10 +163,12 @@ def _padding(g: Site, mask: Value, keys: Value, query: Value) -> Value:
         raise Decline(f"a mask of rank {rank} is not supported")
     # The end of each sequence, which may be followed by the start of each.
     bounds, batch = g.cast(mask, dtypes.INT64), g.size(query, 0)
-    ends = core.per_entry(g, g.Slice(bounds, [0], batch, [0]))
-    is_after = g.Not(g.Less(keys, ends))
     if g.dim(mask, 0) is not None and g.dim(mask, 0) == g.dim(query, 0):
-        return is_after
+        # Written alike for every layer, the mask is computed only once.
+        if (counted := counted_mask(mask)) and g.dim(counted, 1) == (g.dim(keys, 0) or ""):
+            keys = count_to(g, g.size(counted, 1))
+        return g.Not(g.Less(keys, core.per_entry(g, bounds)))
+    is_after = g.Not(g.Less(keys, core.per_entry(g, g.Slice(bounds, [0], batch, [0]))))
     twice = g.Mul(batch, 2)
     starts = g.Slice(g.Concat(bounds, bounds, axis=0), batch, twice, [0])
     has_starts = g.cast(g.Equal(g.size(mask, 0), twice), dtypes.INT64)
