@@ -1,9 +1,12 @@
 """Looking backwards from a node, for rules."""
 
+import itertools
+
 import onnx_ir as ir
 
 from opwright.graph.builder import Decline, Value
 from opwright.graph.facts import constant_of, shape_of
+from opwright.graph.inference import constant_integers
 from opwright.models import dtypes
 from opwright.models.graphs import element_type, op_name
 
@@ -33,6 +36,30 @@ def integer_in(value: Value | None) -> int | None:
     """The number in a constant of one integer."""
     known = constant_of(value, 1)
     return known.item() if known is not None and known.size and known.dtype.kind in "iu" else None
+
+
+def pieces_of(node: ir.Node) -> tuple[int, list[range]] | None:
+    """The axis that a Slice or a Split cuts, and the places that each output takes, if known."""
+    shape = shape_of(operands(node, 1)[0]) or ()
+    if node.op_type == "Split":
+        axes = [node.attributes.get_int("axis", 0)]
+    else:
+        axes = constant_integers(node, 3, "axes", [0]) or []
+    if len(axes) != 1 or not -len(shape) <= axes[0] < len(shape):
+        return None
+    axis = axes[0] % len(shape)
+    if not isinstance(size := shape[axis], int):
+        return None
+    if node.op_type == "Split":
+        sizes = [shape[axis] if (shape := shape_of(each) or ()) else None for each in node.outputs]
+        known = [each for each in sizes if isinstance(each, int)]
+        bounds = itertools.pairwise(itertools.accumulate(known, initial=0))
+        return (axis, list(itertools.starmap(range, bounds))) if known == sizes else None
+    starts, ends = constant_integers(node, 1, "starts"), constant_integers(node, 2, "ends")
+    steps = constant_integers(node, 4, "steps", [1])
+    if not (starts and ends and steps) or len(starts) != 1 or steps[0] < 1:
+        return None
+    return axis, [range(size)[starts[0] : ends[0] : steps[0]]]
 
 
 def bare_mask(mask: Value) -> tuple[Value, bool]:

@@ -22,7 +22,7 @@ class Symbols:
         self._requested: dict[str | None, Size] = {}
         self._refinements: dict[str, Callable[[ir.Node], None]] = {
             "ConstantOfShape": self._constant_of_shape,
-            "Div": self._exact_quotient,
+            "Div": self._quotient,
             "Reshape": self._inferred_size,
             "Slice": self._leading_slice,
             "Where": self._where,
@@ -61,11 +61,13 @@ class Symbols:
                 shape = ir.Shape(known or [None] * sizes.shape.numpy()[0])
                 result.shape = self._context.name_anonymous_dims_in_shape(shape)
 
-    def _exact_quotient(self, node: ir.Node) -> None:
-        """Such as batch * tokens / batch."""
+    def _quotient(self, node: ir.Node) -> None:
+        """Such as batch * tokens / batch, or an image's height in patches."""
         match [self._sizes(value) for value in node.inputs]:
             case [[ir.SymbolicDim() as dividend], [ir.SymbolicDim() as divisor]]:
                 self._context.set_symbolic_value(node.outputs[0], [dividend // divisor])
+            case [[ir.SymbolicDim() as dividend], [int(number)]] if number > 0:
+                self._context.set_symbolic_value(node.outputs[0], [dividend // number])
 
     def _inferred_size(self, node: ir.Node) -> None:
         """The library leaves the size for a -1 as a quotient, even where the divisor cancels."""

@@ -236,3 +236,16 @@ def test_atens_op(mask):
     expected = torch.nn.functional.scaled_dot_product_attention(*tensors).numpy()
     for run in (run_with_kernels, run_stock):
         assert_same(run(result, feeds), [expected], 1e-5)
+
+
+@pytest.mark.parametrize(("start", "is_dropped"), [(0, True), (-1, False)])
+def test_a_mask_that_hides_nothing_is_dropped(start, is_dropped):
+    original = attention_model(f"""{SCORES}  sizes = Shape(k)  axis = Constant<value_int = 2>()
+        keys = Gather(sizes, axis)  start = Constant<value_int = {start}>()  stop = Add(keys, start)
+        step = Constant<value_int = 1>()  places = Range(start, stop, step)
+        none = Constant<value_int = 0>()  seen = GreaterOrEqual(places, none)
+        l = Where(seen, s, lowest)  {END}""")
+    result = opwright.rewrite(original, fuse=True, verify=False)
+    assert ("Range" not in op_types(result)) == is_dropped
+    feeds = attention_feeds(5)
+    assert_same(run_with_kernels(result, feeds), run_stock(original, feeds), 1e-5)
