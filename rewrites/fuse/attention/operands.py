@@ -97,7 +97,12 @@ def as_input(g: Builder, found: Arranged, heads: int | None = None) -> tuple[Val
     if order != SWAP_HEADS_AND_TOKENS or not is_static or heads not in (None, count):
         return g.Transpose(source, perm=order), None
     assert isinstance(count, int) and isinstance(size, int)
-    merged = (g.dim(source, 0), g.dim(source, 1), count * size)
-    if (m := _RESHAPED.match(g, source)) and None not in merged and g.shape(m["source"]) == merged:
-        return m["source"], count
-    return g.Reshape(source, [0, 0, count * size]), count
+    return merged_heads(g, source, count * size), count
+
+
+def merged_heads(g: Builder, by_head: Value, width: int) -> Value:
+    """From [batch, tokens, heads, head size] to [batch, tokens, width]."""
+    merged = (g.dim(by_head, 0), g.dim(by_head, 1), width)
+    if (m := _RESHAPED.match(g, by_head)) and None not in merged and g.shape(m["source"]) == merged:
+        return operands(m.node(), 1)[0]
+    return g.Reshape(by_head, [0, 0, width])

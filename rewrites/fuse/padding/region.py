@@ -11,6 +11,7 @@ from opwright.models import dtypes
 from opwright.models.graphs import attribute_values, describe, element_type, op_name, subgraphs
 from opwright.ops import catalog
 from opwright.ops.builtin.masked_attention.definition import MASKED_ATTENTION
+from opwright.ops.builtin.rotary.definition import ROTARY
 from opwright.ops.record import Op
 from opwright.ops.shapes import Dims, Spec
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
@@ -21,11 +22,13 @@ _ELEMENTWISE = {
     *("Identity", "LeakyRelu", "Max", "Min", "Mish", "Mul", "Neg", "Pow", "Reciprocal", "Relu"),
     *("Sigmoid", "Softplus", "Sqrt", "Sub", "Swish", "Tanh"),
     *("com.microsoft::" + name for name in ("BiasGelu", "FastGelu", "Gelu", "QuickGelu")),
-    # Its normalisation is always over the last axis.
-    "com.microsoft::SkipLayerNormalization",
+    # Their normalisation is always over the last axis.
+    *("com.microsoft::SkipLayerNormalization", "com.microsoft::SkipSimplifiedLayerNormalization"),
 }
 # Ops that work along their `axis` attribute, and its default.
-_ALONG_AN_AXIS = {"Concat": 0, "LayerNormalization": -1, "RMSNormalization": -1, "Split": 0}
+_ALONG_AN_AXIS = {"Concat": 0, "Split": 0} | dict.fromkeys(
+    ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"), -1
+)
 
 
 @dataclass
@@ -89,6 +92,8 @@ def find_region(graph: ir.Graph, first: ir.Node) -> Region:
 
 
 def row_inputs(region: Region, node: ir.Node) -> list[int]:
+    if op_name(node) == ROTARY.qualified_name and region.holds_rows(node.inputs[0]):
+        return [0, 1, 2]  # the angles have a row for each token, even if the batch shares them
     count = 3 if op_name(node) == ATTENTION_OP else len(node.inputs)
     return [index for index in range(count) if region.holds_rows(node.inputs[index])]
 
