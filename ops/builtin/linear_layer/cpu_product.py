@@ -157,6 +157,8 @@ def _pass_over_block(
             fetch_rows(problem.weights, following, fetched, share)
             fetched += share
             if plan.rows > FEW_ROWS:
+                if advance:
+                    prefetch(sums, place + TILE_SIZE, TILE_SIZE)
                 for below in range(HEIGHT + tile, min(2 * HEIGHT, last_row - row), tiles):
                     prefetch(x, start + below * x_stride, at.steps)
             if is_last:
