@@ -214,7 +214,10 @@ class Facts:
             elif (
                 value.type is None and producer and catalog.find(producer.domain, producer.op_type)
             ):
-                value.type, value.shape = inferred_type, self._presentable(inferred_shape)
+                # With names for the other axes, onnxruntime would hold buffers back for reuse.
+                sizes = [dim if isinstance(dim, int) else None for dim in inferred_shape or ()]
+                value.type = inferred_type
+                value.shape = None if inferred_shape is None else ir.Shape(sizes)
 
     def _is_stale(self, value: ir.Value, inferred: ir.Shape | None) -> bool:
         """A fixed size on an axis that varies, which onnxruntime would fold into a Shape node."""
