@@ -70,6 +70,12 @@ def _has_fused_attention(driver: Driver) -> bool:
     return _fuses(driver) and any(op in (ATTENTION_OP, SOFTMAX_OP) for op in ops)
 
 
+def _may_have_narrowed(driver: Driver) -> bool:
+    """Whether a fused op may stand in a float16 chain."""
+    fusions = {name for name, _ in driver.log.changes} & {"fuse-linear", "fuse-norm"}
+    return bool(fusions) or _has_fused_attention(driver)
+
+
 PASSES = (
     Pass(stored_bodies.forget),
     Pass(Stage.PREPARE, _has_quantized_aten),
@@ -86,7 +92,7 @@ PASSES = (
     Pass(Stage.LOWER, _fuses, only_after_a_change=True),
     Pass(join_slices, _folds),
     Pass(dequantize_weights_too),
-    Pass(Stage.WIDEN, _has_fused_attention),
+    Pass(Stage.WIDEN, _may_have_narrowed),
     Pass(stored_bodies.store),
 )
 GRAPH_PASSES = tuple(each.work for each in PASSES if isinstance(each.work, GraphPass))

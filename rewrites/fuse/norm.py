@@ -1,8 +1,8 @@
-"""A float32 layer norm or RMS norm, with the sum that it normalises, as Norm."""
+"""A layer norm or RMS norm, with the sum that it normalises, as Norm."""
 
 import onnx_ir as ir
 
-from opwright.graph.builder import Decline, Value
+from opwright.graph.builder import Decline
 from opwright.graph.constants import is_constant
 from opwright.graph.matching import operands
 from opwright.graph.patterns.canonical.norms import layer_norm, rms_norm
@@ -13,6 +13,7 @@ from opwright.graph.patterns.privacy import is_private
 from opwright.models import dtypes
 from opwright.ops.builtin.norm.definition import NORM
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.fuse.float16 import as_float32, is_unrounded, narrowed
 from opwright.rewrites.fuse.optimised import linear_can_add
 from opwright.rewrites.lower.reading import is_wanted
 
@@ -31,17 +32,19 @@ _NORM_OF_A_SUM = op(NORM)(
 
 @rule(Stage.FUSE_LATE, _LAYER_NORM | rms_norm("x", "scale", epsilon=_EPSILON))
 def fuse_norm(g: Site, m: Match) -> Replacement:
-    """Run a float32 layer norm or RMS norm on the Norm kernel."""
+    """Run a layer norm or RMS norm on the Norm kernel, which computes in float32."""
     if is_constant(m["x"], g.facts):
         return None
-    if g.dtype(m["x"]) != dtypes.FLOAT32:
+    # Beside float16 kernels, the Casts would cost more than Norm saves.
+    is_widened = any(each and is_unrounded(g, each) for each in m.node().inputs[:2])
+    if g.dtype(m["x"]) != dtypes.FLOAT32 and not is_widened:
         raise Decline(f"there is no kernel for {g.dtype(m['x'])}")
     if m.node().domain:
         _require_no_node_for_the_sum(g, m.node())
     centre = int("centred" in m)
-    inputs = m["x"], m["scale"], m.get("bias")
-    result: Value = g.call(NORM, *inputs, epsilon=m["epsilon"], centre=centre)
-    return result
+    inputs = [each and as_float32(g, each) for each in map(m.get, ("x", "scale", "bias"))]
+    result = g.call(NORM, *inputs, epsilon=m["epsilon"], centre=centre)
+    return narrowed(g, result, g.dtype(m.value))
 
 
 def _require_no_node_for_the_sum(g: Site, node: ir.Node) -> None:

@@ -4,7 +4,6 @@ Once attention is fused, these are most of a transformer's time. The op computes
 a float16 model it stands between Casts, which fall away as its neighbours fuse.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -42,6 +41,7 @@ SMALLEST_SIDE = 128
 _SHORTEST_SIDE = 32
 # Weights that are shared between layers may be transposed for one of them.
 _BEFORE_A_PRODUCT = ("Transpose", is_widening)
+_WEIGHTS = through(constant("weights", SMALLEST_SIDE**2), *_BEFORE_A_PRODUCT)
 
 
 def _is_in_the_same_graph(g: Builder, m: Match) -> bool:
@@ -69,16 +69,12 @@ def call_layer(g: Site, m: Match, *inputs: Value | None, activation: str = "none
     return narrowed(g, result, g.dtype(m.value))
 
 
-@rule(
-    Stage.FUSE_LATE,
-    op("MatMul", "Gemm")("x", through(constant("weights"), *_BEFORE_A_PRODUCT), optional("bias")),
-)
+@rule(Stage.FUSE_LATE, op("MatMul", "Gemm")("x", _WEIGHTS, optional("bias")))
 def fuse_linear(g: Site, m: Match) -> Replacement:
     """Run a product with large constant weights on the LinearLayer kernel."""
     node, x, weights, bias = m.node(), m["x"], m["weights"], m["bias"]
     get, sizes = attribute_values(node).get, weights.const_value.shape.numpy()
-    is_large = math.prod(sizes) >= SMALLEST_SIDE**2 and min(sizes) >= _SHORTEST_SIDE
-    if len(sizes) != 2 or not is_large or is_constant(x, g.facts):
+    if len(sizes) != 2 or min(sizes) < _SHORTEST_SIDE or is_constant(x, g.facts):
         return None
     if g.dtype(x) not in (dtypes.FLOAT32, dtypes.FLOAT16):
         raise Decline(f"there is no kernel for {g.dtype(x)}")
@@ -89,13 +85,12 @@ def fuse_linear(g: Site, m: Match) -> Replacement:
     is_transposed = (bool(get("transB")) + sum(_swaps_axes(step) for step, _ in steps)) % 2
     if bias and g.shape(bias) != (sizes[0 if is_transposed else 1],):
         raise Decline("its bias is not a vector with one value for each column")
-    if is_transposed:
-        is_own = is_replaceable(weights) and all(is_private(step.outputs[0]) for step, _ in steps)
-        weights = (
-            stored(g, contents(g, weights).T, weights, "transposed")
-            if is_own
-            else g.Transpose(weights, perm=[1, 0])
-        )
+    is_own = is_replaceable(weights) and all(is_private(step.outputs[0]) for step, _ in steps)
+    if is_transposed and is_own:
+        weights = stored(g, contents(g, weights).T, weights, "transposed")
+    elif is_transposed:
+        is_ready = not get("transB") and g.dtype(right) == g.dtype(weights)
+        weights = right if is_ready else g.Transpose(weights, perm=[1, 0])
     return [call_layer(g, m, x, weights, bias)]
 
 

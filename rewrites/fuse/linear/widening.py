@@ -3,8 +3,9 @@
 import onnx_ir as ir
 
 from opwright.graph.matching import operands
+from opwright.graph.patterns import CASTS
 from opwright.models import dtypes
-from opwright.models.graphs import element_type, op_name
+from opwright.models.graphs import element_type
 from opwright.rewrites.engine.rule import Order, Replacement, Site, Stage, rule
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
 from opwright.rewrites.fuse.float16 import (
@@ -16,17 +17,14 @@ from opwright.rewrites.fuse.float16 import (
 )
 
 
-@rule(Stage.FUSE_LATE, "Cast", "CastLike", "Shape", *MOVING, order=Order.LATE)
-def keep_float32(g: Site, node: ir.Node) -> Replacement:
-    """Cast, measure or move a fused op's float32 result, instead of its rounding to float16."""
-    (x,) = operands(node, 1)
-    if (source := before_narrowing(x)) is None:
+@rule(Stage.FUSE_LATE, "Shape", *MOVING, order=Order.LATE)
+def move_in_float32(g: Site, node: ir.Node) -> Replacement:
+    """Move or measure a fused op's float32 result, instead of its rounding to float16."""
+    if (source := before_narrowing(operands(node, 1)[0])) is None:
         return None
-    if node.op_type.startswith("Cast"):
-        return [source] if element_type(node.outputs[0]) == dtypes.FLOAT32 else None
     inputs, attributes = [source, *node.inputs[1:]], list(node.attributes.values())
     (result,) = g.emit("", node.op_type, inputs, attributes, 1)
-    return [result if op_name(node) == "Shape" else narrowed(g, result, dtypes.FLOAT16)]
+    return [result if node.op_type == "Shape" else narrowed(g, result, dtypes.FLOAT16)]
 
 
 @rule(Stage.FUSE_LATE, ATTENTION_OP)
@@ -38,3 +36,11 @@ def attend_in_float32(g: Site, node: ir.Node) -> Replacement:
     inputs = [*(as_float32(g, each) for each in tensors), *node.inputs[3:]]
     (result,) = g.emit(node.domain, node.op_type, inputs, list(node.attributes.values()), 1)
     return [narrowed(g, result, dtypes.FLOAT16)]
+
+
+# Last, because a float16 norm is recognised by such a Cast.
+@rule(Stage.WIDEN, *CASTS)
+def keep_float32(g: Site, node: ir.Node) -> Replacement:
+    """Give a model's Cast to float32 a fused op's result as it was before rounding to float16."""
+    is_widened = element_type(node.outputs[0]) == dtypes.FLOAT32
+    return before_narrowing(operands(node, 1)[0]) if is_widened else None
