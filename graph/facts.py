@@ -43,7 +43,7 @@ _MISDECLARED_OPS = ("SequenceAt", "ConcatFromSequence")
 _FOLDED_OPS = frozenset(
     """Abs Add And Cast CastLike Concat ConstantOfShape CumSum Div Equal Expand Gather Greater
     GreaterOrEqual Identity Less LessOrEqual Max Min Mod Mul Neg Not Or Range Reshape Slice
-    Sqrt Squeeze Sub Tile Unsqueeze Where Xor""".split()
+    Sqrt Squeeze Sub Tile Transpose Unsqueeze Where Xor""".split()
 )
 
 

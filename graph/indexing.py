@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 def count_true(g: Builder, flags: Value) -> Value:
     """How many of the flags are true, as a scalar."""
-    return g.ReduceSum(g.Reshape(g.cast(flags, dtypes.INT64), [-1]), keepdims=0)
+    flags = g.Reshape(flags, [-1])
+    if not (isinstance(size := g.dim(flags, 0), int) and size):
+        flags = g.Concat(flags, [False], axis=0)  # OpenCV cannot reduce an empty axis
+    return g.ReduceSum(g.cast(flags, dtypes.INT64), keepdims=0)
 
 
 def forbid(g: Builder, faults: Value, value: Value, message: str) -> Value:

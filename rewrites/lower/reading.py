@@ -1,5 +1,6 @@
 """Helpers that the decompositions share: reading a node, and widening 16-bit floats."""
 
+from collections.abc import Sequence
 from typing import Any, overload
 
 import onnx_ir as ir
@@ -9,6 +10,7 @@ from opwright.graph.removal import is_read
 from opwright.models import dtypes
 from opwright.models.dtypes import DType
 from opwright.models.graphs import attribute_values
+from opwright.rewrites.engine.rule import Site
 
 
 def optional_inputs(node: ir.Node, start: int, stop: int) -> list[Value | None]:
@@ -59,3 +61,26 @@ def add_if_present(g: Builder, value: Value | None, other: Value | None) -> Valu
     if value is None or other is None:
         return other if value is None else value
     return g.Add(value, g.cast(other, g.dtype(value)))
+
+
+def is_asked_for(g: Site, node: ir.Node, rule_name: str) -> bool:
+    """For a rule that mends one quirk, and is of no use against any other objection."""
+    objection = g.target.objection(node, g.facts)
+    return objection is not None and objection.only_rule == rule_name
+
+
+def if_it_runs(g: Site, result: Value, *ops: str) -> Value | None:
+    """None if the target lacks one of these ops as it was written, on which the form rests."""
+    needed = (node for node in g.nodes if node.op_type in ops)
+    objections = filter(None, (g.target.objection(node, g.facts) for node in needed))
+    return result if all(each.only_rule for each in objections) else None
+
+
+def again(g: Site, node: ir.Node, inputs: Sequence[Value | None]) -> list[Value]:
+    """The same node on other inputs."""
+    results = g.emit(
+        node.domain, node.op_type, inputs, list(node.attributes.values()), len(node.outputs)
+    )
+    for old, new in zip(node.outputs, results, strict=True):
+        new.name = old.name and new.name  # an output that is not asked for
+    return results

@@ -5,10 +5,11 @@ import onnx_ir as ir
 
 from opwright.graph.builder import Value, ValueLike
 from opwright.graph.matching import operands
+from opwright.graph.sizes import size_of, size_vector
 from opwright.models import dtypes
 from opwright.models.graphs import attribute_values
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
-from opwright.rewrites.lower.reading import count_to, optional_inputs, widened
+from opwright.rewrites.lower.reading import count_to, is_asked_for, optional_inputs, widened
 
 
 @rule(Stage.LOWER, "GatherND", "ScatterND")
@@ -69,3 +70,20 @@ def tensor_scatter_as_scatter_elements(g: Site, node: ir.Node) -> Replacement:
     if node.attributes.get_string("mode", "linear") == "circular":
         places = g.Mod(places, g.size(cache, axis))
     return g.ScatterElements(cache, g.Expand(places, g.Shape(update)), update, axis=axis)
+
+
+@rule(Stage.LOWER, "Scatter", "ScatterElements")
+def scatter_into_a_longer_axis(g: Site, node: ir.Node) -> Replacement:
+    """Lengthen the data of a scatter by its updates, for a target that takes no more of those."""
+    if not is_asked_for(g, node, "scatter-into-a-longer-axis"):
+        return None
+    data, indices, updates = operands(node, 3)
+    axis = node.attributes.get_int("axis", 0)
+    size = g.size(data, axis)
+    spare = [size_of(g, data, each) for each in range(g.rank(data))]
+    spare[axis] = size_of(g, indices, axis)
+    longer = g.Concat(data, g.Expand(g.const(0, g.dtype(data)), size_vector(g, spare)), axis=axis)
+    places = g.cast(indices, dtypes.INT64)
+    places = g.Where(g.Less(places, 0), g.Add(places, size), places)
+    (result,) = g.multi(node.op_type, 1, longer, places, updates, **attribute_values(node))
+    return g.Slice(result, [0], size, [axis])

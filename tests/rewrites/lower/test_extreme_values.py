@@ -194,10 +194,11 @@ WITHOUT_ARITHMETIC = """Bernoulli BlackmanWindow Cast CastLike CenterCropPad Com
     Pad Pow Reshape Resize Scan SequenceMap Shape Size SpaceToDepth Split TensorScatter TopK Trilu
     Unpack Unsqueeze Where Xor OptionalGetElement OptionalHasElement GRU LSTM RNN
     ConcatFromSequence SequenceAt SequenceLength SplitToSequence ArgMax ArgMin MaxPool Slice
-    Squeeze Transpose"""
+    Concat ConstantOfShape Expand Scatter Tile Squeeze Transpose"""
 # These are sums of products, which overflow in the kernels too. They have tests of their own.
 PRODUCTS = """AffineGrid Attention CausalConvWithState Conv ConvTranspose DequantizeLinear
-    FlexAttention GroupedMatMul LinearAttention RotaryEmbedding ScatterElements ScatterND Einsum"""
+    FlexAttention GroupedMatMul LinearAttention MatMul ReduceSum
+    RotaryEmbedding ScatterElements ScatterND Einsum"""
 # These saturate or are exact in integers, and are compared with onnxruntime's kernels elsewhere.
 QUANTIZED = "ConvInteger MatMulInteger QLinearConv QLinearMatMul QuantizeLinear"
 

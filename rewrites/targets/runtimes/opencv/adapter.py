@@ -1,0 +1,43 @@
+import itertools
+from typing import Any
+
+import onnx_ir as ir
+
+from opwright.graph import schemas
+from opwright.models.graphs import all_nodes
+from opwright.rewrites.targets.adapter import Adapter, Survey
+from opwright.rewrites.targets.runtimes.opencv.quirks import QUIRKS
+
+_WITH_INDEPENDENT_OUTPUTS = ("GRU", "LSTM", "LayerNormalization", "RNN", "Unique")
+_NUMPY_TYPES = "bool float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64"
+
+
+def _table(survey: Survey) -> dict[str, Any]:
+    return {
+        "description": f"the dnn module of {survey.process.version}, probed by running it",
+        "opsets": [1, schemas.NEWEST_OPSET],
+        "interface_types": _NUMPY_TYPES.split(),
+        "ops": survey.probe(),
+    }
+
+
+def _name_every_output(model: ir.Model) -> None:
+    """OpenCV stores an output that has no name, and reads it back as each absent input."""
+    values = [
+        value for node in all_nodes(model) for value in (*node.inputs, *node.outputs) if value
+    ]
+    taken = {value.name for value in values}
+    names = (name for number in itertools.count() if (name := f"unread_{number}") not in taken)
+    for node in all_nodes(model):
+        if node.op_type in _WITH_INDEPENDENT_OUTPUTS:
+            for value in node.outputs:
+                value.name = value.name or next(names)
+
+
+ADAPTER = Adapter(
+    "opencv",
+    _table,
+    QUIRKS,
+    requirements=lambda _: ["opencv-python-headless"],
+    finish=_name_every_output,
+)

@@ -1,0 +1,1 @@
+"""tract, the inference engine in Rust."""
