@@ -1,3 +1,5 @@
+import re
+from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -6,10 +8,10 @@ import typer
 from opwright.tools import console, options
 
 if TYPE_CHECKING:
-    from opwright.report import Report
+    from opwright.report import Declined, Report
 
-# A sequence may not load on another runtime, and skipped padding is the largest gain.
-_ALWAYS_EXPLAINED = ("sequence-", "skip-padded-rows", "multiply-in-16-bits")
+# A sequence may not load on another runtime.
+_ALWAYS_EXPLAINED = "sequence-"
 
 
 def main(
@@ -82,20 +84,20 @@ def main(
     if json:
         console.print_json({"output": str(output), **result.report.as_dict()})
     else:
-        _print_report(result.report, output, verbose)
+        _print_report(result.report, output, verbose, fuse)
 
 
-def _print_report(report: "Report", output: Path, verbose: bool) -> None:
+def _print_report(report: "Report", output: Path, verbose: bool, fuse: bool) -> None:
     if report.changes:
         rows = [(change.rule, change.op, change.count) for change in report.changes]
         console.print_table(("Rule", "Replaced", "Nodes"), rows)
     elif not report.repairs:
-        console.print_text("Nothing needed to change.")
+        is_blocked = fuse and report.declined
+        console.print_text("Nothing was fused." if is_blocked else "Nothing needed to change.")
     for repair in report.repairs:
         console.print_text(f"Repaired: {repair}.")
-    for declined in report.declined:
-        if verbose or declined.rule.startswith(_ALWAYS_EXPLAINED):
-            console.print_text(f"{declined.rule} left {declined.node}: {declined.reason}")
+    for line in _explanations(report.declined, verbose, fuse):
+        console.print_text(line)
     for label, lines in (("Will not run", report.illegal), ("Warning", report.warnings)):
         for line in lines:
             console.print_text(f"{label}: {line}")
@@ -110,3 +112,16 @@ def _print_report(report: "Report", output: Path, verbose: bool) -> None:
         f"Wrote {output} for {report.target}: opset {report.opset}, "
         f"{report.nodes_before} -> {report.nodes_after} nodes."
     )
+
+
+def _explanations(declined: "list[Declined]", verbose: bool, fuse: bool) -> list[str]:
+    """Without `verbose`, one line stands for the nodes that a rule left for the same reason."""
+    groups: dict[object, list[Declined]] = defaultdict(list)
+    for number, each in enumerate(declined):
+        if verbose or fuse or each.rule.startswith(_ALWAYS_EXPLAINED):
+            reason = re.sub("'.*?'", "", each.reason)
+            groups[number if verbose else (each.rule, reason)].append(each)
+    return [
+        f"{first.rule} left {first.node}{f' and {len(rest)} more' * bool(rest)}: {first.reason}"
+        for first, *rest in groups.values()
+    ]

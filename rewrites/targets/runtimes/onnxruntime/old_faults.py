@@ -1,5 +1,129 @@
 """The faults of some releases. `make table` runs each example, and names those that fail."""
 
-from opwright.rewrites.targets.quirks import Quirk
+from collections.abc import Callable
 
-OLD_FAULTS: tuple[Quirk, ...] = ()
+import onnx_ir as ir
+
+from opwright.graph.facts import constant_of
+from opwright.graph.matching import made_by
+from opwright.rewrites.targets.objections import Objection
+from opwright.rewrites.targets.quirks import (
+    Fault,
+    Quirk,
+    attribute_of,
+    input_at,
+    is_empty,
+    rank_of,
+    size_at,
+)
+
+
+def may_multiply_no_rows_by_a_vector(node: ir.Node) -> bool:
+    left, right = input_at(node, 0), input_at(node, 1)
+    return rank_of(right) == 1 and (rank_of(left) or 0) > 1 and not size_at(left, -2)
+
+
+def may_reverse_nothing(node: ir.Node) -> bool:
+    lengths = input_at(node, 1)
+    floor = made_by(lengths, "Max")
+    known = constant_of(input_at(floor, 1) if floor else lengths)
+    return known is None or not (known > 0).all()
+
+
+def _becomes_qlinear_matmul_21(node: ir.Node) -> bool:
+    product = made_by(input_at(node, 0), "MatMul")
+    opset = node.graph.opset_imports.get("", 0) if node.graph else 0
+    is_quantized = product and all(made_by(each, "DequantizeLinear") for each in product.inputs)
+    return bool(is_quantized) and opset >= 21
+
+
+def _has(name: str) -> Callable[[ir.Node], bool]:
+    return lambda node: bool(attribute_of(node, name))
+
+
+def _fault(
+    name: str, ops: str, applies: Callable[[ir.Node], bool], reason: str, opset: int, example: str
+) -> Quirk:
+    header = f'<ir_version: {9 if opset <= 20 else 10}, opset_import: ["": {opset}]> g '
+    objection = Objection(f"this release of onnxruntime {reason}")
+    return Quirk(tuple(ops.split()), applies, objection, fault=Fault(name, header + example))
+
+
+_HEADS = "(float[1,1,2,4] q) => (float[1,1,2,4] y)"
+OLD_FAULTS = (
+    _fault(
+        "matmul-no-rows",
+        "MatMul",
+        may_multiply_no_rows_by_a_vector,
+        "fails on a matrix of no rows times a vector",
+        13,
+        "(float[0,2] x, float[2] v) => (float[0] y) {y = MatMul(x, v)}",
+    ),
+    _fault(
+        "reverse-nothing",
+        "ReverseSequence",
+        may_reverse_nothing,
+        "leaves a sequence of length 0 unwritten",
+        13,
+        "(float[4,2] x) => (float[4,2] y) <int64[2] n = {0, 2}> {y = ReverseSequence(x, n)}",
+    ),
+    _fault(
+        "extreme-of-nothing",
+        "ReduceMax ReduceMin",
+        lambda node: is_empty(input_at(node, 0)),
+        "fails on the extreme of an empty tensor",
+        13,
+        "(float[2,0] x) => (float[2,1] y) {y = ReduceMax<axes = [1]>(x)}",
+    ),
+    _fault(
+        "inverse-real-dft",
+        "DFT",
+        lambda node: _has("inverse")(node) and _has("onesided")(node),
+        "has no one-sided inverse",
+        17,
+        "(float[1,3,2] x) => (float[1,4,1] y) {y = DFT<inverse = 1, onesided = 1>(x)}",
+    ),
+    _fault(
+        "qlinear-matmul-21",
+        "QuantizeLinear",
+        _becomes_qlinear_matmul_21,
+        "fuses a quantized MatMul into an op that it lacks at opset 21",
+        21,
+        "(uint8[2,2] x) => (uint8[2,2] y) <float s = {1}, uint8 z = {0}>"
+        "{a = DequantizeLinear(x, s, z) b = DequantizeLinear(x, s, z) p = MatMul(a, b)"
+        " y = QuantizeLinear(p, s, z)}",
+    ),
+    _fault(
+        "attention-masked-rows",
+        "Attention",
+        lambda node: input_at(node, 3) is not None or input_at(node, 6) is not None,
+        "mishandles wholly masked rows and padded keys",
+        23,
+        _HEADS + "<bool[2,2] m = {0, 0, 1, 1}> {y = Attention(q, q, q, m)}",
+    ),
+    _fault(
+        "attention-softcap",
+        "Attention",
+        _has("softcap"),
+        "caps the scores after it masks them",
+        23,
+        _HEADS + "<float[2,2] m = {0, -99, 0, -99}> {y = Attention<softcap = 0.5>(q, q, q, m)}",
+    ),
+    _fault(
+        "attention-window",
+        "Attention",
+        lambda node: any(name.endswith("_window_size") for name in node.attributes),
+        "does not know the window of Attention",
+        25,
+        _HEADS + "{y = Attention<left_window_size = 0>(q, q, q)}",
+    ),
+    _fault(
+        "partial-rotation",
+        "RotaryEmbedding",
+        lambda node: _has("rotary_embedding_dim")(node) and not _has("num_heads")(node),
+        "needs num_heads to rotate part of a head",
+        23,
+        "(float[1,1,2,4] q, float[1,2,1] c) => (float[1,1,2,4] y)"
+        "{y = RotaryEmbedding<rotary_embedding_dim = 2>(q, c, c)}",
+    ),
+)

@@ -65,6 +65,11 @@ def is_swallowed_by_a_layer_norm(cast: ir.Node) -> bool:
 
 QUIRKS = (
     Quirk(
+        ("ConvInteger",),
+        lambda node: (size_at(input_at(node, 3), 0) or 1) > 1,
+        Objection("onnxruntime takes only one zero point for the weights"),
+    ),
+    Quirk(
         ("Cast",),
         is_swallowed_by_a_layer_norm,
         Objection("onnxruntime fails while it fuses this Cast into the layer norm that follows"),
