@@ -1,5 +1,6 @@
 """Pretrained models from Hugging Face, exported once and kept in the user's cache folder."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
+import onnxruntime
 import platformdirs
 
 from opwright.models import files
@@ -17,6 +20,7 @@ EXPORTERS = ("dynamo", "torchscript")
 _TOKENS = {0: "batch", 1: "tokens"}
 _IMAGE_BATCH = {"pixel_values": {0: "batch"}}
 _SAMPLES_PER_FRAME = 320
+_OPTIMISER_TYPES = {"distilgpt2": "gpt2", "t5": "t5", "vit": "vit", "dinov2": "vit"}
 _GPT2_LAYERS, _GPT2_HEADS, _GPT2_HEAD_SIZE = 6, 12, 64
 
 
@@ -197,6 +201,49 @@ def _export(
         torch.onnx.export(
             model.module(attention), arguments, path, input_names=list(example), **options
         )
+
+
+def _in_float16(source: Path, path: Path, name: str) -> None:
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    model = OnnxModel(onnx.load(source))
+    model.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
+    model.topological_sort()
+    onnx.save(model.model, path)
+
+
+def _saved_by_a_session(source: Path, path: Path, name: str) -> None:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(path)
+    options.add_session_config_entry("session.save_model_format", "ONNX")
+    onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+
+
+def _optimised(source: Path, path: Path, name: str) -> None:
+    from onnxruntime.transformers import optimizer
+
+    logging.disable(logging.WARNING)
+    model = optimizer.optimize_model(str(source), _OPTIMISER_TYPES.get(name, "bert"))
+    model.topological_sort()
+    onnx.save(model.model, path)
+
+
+_CONVERSIONS = {"float16": _in_float16, "extended": _saved_by_a_session, "optimised": _optimised}
+
+
+def model_file(name: str, form: str = "") -> Path:
+    """A key of `MODELS`, or a published file, perhaps in another form.
+
+    "float16" and "optimised" are written by onnxruntime.transformers, and "extended" is saved by a
+    session at that level. "any-size" is exported with every axis dynamic, as optimum does.
+    """
+    if form == "any-size":
+        return exported(name, "torchscript", all_dynamic=True)
+    if not form:
+        return published(name) if name.endswith(".onnx") else exported(name)
+    stem = "minilm" if name == "model.onnx" else f"{name}-dynamo"
+    return cached(f"{stem}-{form}", lambda path: _CONVERSIONS[form](model_file(name), path, name))
 
 
 def published(file: str) -> Path:

@@ -1,7 +1,6 @@
 """The contenders for a pretrained model."""
 
 import functools
-import logging
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,15 +24,15 @@ from opwright.tools.benchmarks.results import OURS
 from opwright.tools.benchmarks.timing import Contender
 
 PEERS = ("onnxruntime", "its optimiser", "OpenVINO", "PyTorch")
-_OPTIMISER_TYPES = {"distilgpt2": "gpt2", "t5": "t5"}
 
 
 @dataclass(frozen=True)
 class Entry:
-    """`name` is a key of `pretrained.MODELS`, or a published file."""
+    """`name` is a key of `pretrained.MODELS`, or a published file. See `pretrained.model_file`."""
 
     name: str
     folder: Path
+    form: str = ""
 
     @property
     def is_published(self) -> bool:
@@ -46,7 +45,7 @@ class Entry:
 
     @functools.cached_property
     def original(self) -> Path:
-        return (pretrained.published if self.is_published else pretrained.exported)(self.name)
+        return pretrained.model_file(self.name, self.form)
 
     def fused(self, **options: Any) -> Path:
         path = self.folder / f"fused{'-'.join(options)}.onnx"
@@ -54,16 +53,9 @@ class Entry:
             pipeline.rewrite(self.original, fuse=True, verify=False, **options).save(path)
         return path
 
-    @functools.cached_property
+    @property
     def optimised(self) -> Path:
-        from onnxruntime.transformers import optimizer
-
-        logging.disable(logging.WARNING)
-        model = optimizer.optimize_model(
-            str(self.original), _OPTIMISER_TYPES.get(self.name, "bert")
-        )
-        model.save_model_to_file(str(self.folder / "optimised.onnx"))
-        return self.folder / "optimised.onnx"
+        return pretrained.model_file(self.name, "optimised")
 
     @functools.cached_property
     def module(self) -> Any:
@@ -108,6 +100,7 @@ class Entry:
 
 
 def entries(names: Sequence[str]) -> Iterator[Entry]:
-    for name in names:
+    """A name may be followed by a space and a form, as in "vit float16"."""
+    for name, _, form in (each.partition(" ") for each in names):
         with tempfile.TemporaryDirectory() as folder:
-            yield Entry(name, Path(folder))
+            yield Entry(name, Path(folder), form)

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from opwright.models.dtypes import Array
-from opwright.tools.benchmarks.pretrained import MODELS, cached, exported, published
+from opwright.tools.benchmarks.pretrained import MODELS, cached, exported, model_file, published
 
 Feeds = dict[str, Array]
 
@@ -94,15 +94,6 @@ def _decoding(
     return inputs
 
 
-def _in_float16(path: Path) -> None:
-    from onnxruntime.transformers.onnx_model import OnnxModel
-
-    model = OnnxModel(onnx.load(published("model.onnx")))
-    model.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
-    model.topological_sort()
-    onnx.save(model.model, path)
-
-
 def _in_four_bits(path: Path) -> None:
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
@@ -140,7 +131,7 @@ _all_dynamic = functools.partial(exported, exporter="torchscript", all_dynamic=T
 
 SUBJECTS = {
     "minilm": Subject(lambda: published("model.onnx"), _SENTENCES),
-    "minilm-float16": Subject(lambda: cached("minilm-float16", _in_float16), _SENTENCES),
+    "minilm-float16": Subject(lambda: model_file("model.onnx", "float16"), _SENTENCES),
     "minilm-int8": Subject(lambda: published("model_quantized.onnx"), _SENTENCES),
     "minilm-int4": Subject(lambda: cached("minilm-int4", _in_four_bits), _SENTENCES),
     "e5-int8": Subject(lambda: cached("e5-int8", _quantized_e5), _text("e5")),

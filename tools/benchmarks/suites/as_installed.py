@@ -1,8 +1,14 @@
-"""Whole models against the peers at their own defaults, with each one's error beside its time."""
+"""Whole models against the peers at their own defaults, with each one's error beside its time.
 
+The environment variable CASES, a regular expression, picks cases by their labels.
+"""
+
+import os
+import re
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,16 +18,27 @@ from opwright.tools.benchmarks.results import Table
 from opwright.tools.benchmarks.timing import duration, race
 from opwright.tools.benchmarks.whole_models import Entry, entries
 
+Cases = Mapping[str, Sequence[tuple[int, int]]]
+
 _TEXT_SIZES = ((1, 32), (8, 128), (2, 512))
 # The length is of no account for an image or a spectrogram.
-UNPADDED = {
+_ONE = ((1, 0),)
+UNPADDED: Cases = {
     "model.onnx": _TEXT_SIZES,
+    "model.onnx float16": _TEXT_SIZES,
+    "model.onnx optimised": _TEXT_SIZES,
+    "model.onnx extended": ((8, 128),),
     "distilbert": _TEXT_SIZES,
-    "vit": ((1, 0),),
-    "dinov2": ((1, 0),),
-    "whisper-encoder": ((1, 0),),
+    "vit": _ONE,
+    "dinov2": _ONE,
+    "dinov2 any-size": _ONE,
+    "dinov2 optimised": _ONE,
+    "whisper-encoder": _ONE,
+    "whisper-encoder float16": _ONE,
 }
-PADDED = dict.fromkeys(("cross-encoder", "minilm-pooled", "distilbert-sst2"), ((16, 251),))
+PADDED: Cases = dict.fromkeys(
+    ("cross-encoder", "cross-encoder optimised", "minilm-pooled", "distilbert-sst2"), ((16, 251),)
+)
 _STOCK = "onnxruntime"
 _COLUMNS = ("`--fuse`", "`--precision 16`", "OpenVINO, float32", "OpenVINO as installed")
 
@@ -35,10 +52,17 @@ def _measure(entry: Entry, feeds: Mapping[str, Array]) -> tuple[float, list[tupl
         partial(on_openvino, entry.original, feeds, as_installed=True),
         partial(on_onnxruntime, entry.original, feeds),
     )
-    contenders = dict(zip((*_COLUMNS, _STOCK), entrants, strict=True))
-    seconds = race(contenders, rounds=2, seconds=0.4)
-    results = {name: np.array(start()()[0], np.float64) for name, start in contenders.items()}
-    truth = results[_STOCK]
+    results: dict[str, Array] = {}
+
+    def noting_the_result(name: str, start: Callable[[], Callable[[], Any]]) -> Callable[[], Any]:
+        call = start()
+        if name not in results:
+            results[name] = np.array(call()[0], np.float64)
+        return call
+
+    named = zip((*_COLUMNS, _STOCK), entrants, strict=True)
+    contenders = {name: partial(noting_the_result, name, start) for name, start in named}
+    seconds, truth = race(contenders, rounds=2, seconds=0.4), results[_STOCK]
     errors = {
         name: np.linalg.norm(results[name] - truth) / np.linalg.norm(truth) for name in results
     }
@@ -46,20 +70,24 @@ def _measure(entry: Entry, feeds: Mapping[str, Array]) -> tuple[float, list[tupl
     return seconds[_STOCK], cells
 
 
-def _table(title: str, cases: Mapping[str, Sequence[tuple[int, int]]], padded: bool) -> Table:
+def _table(title: str, cases: Cases, padded: bool) -> Table:
     table, measured = Table(title, ["Case", _STOCK, *_COLUMNS]), []
-    for entry in entries(list(cases)):
-        for batch, length in cases[entry.name]:
-            stock, cells = _measure(entry, entry.inputs(batch, length, padded))
-            measured.append([speed for speed, _ in cells])
-            label = f"{entry.name}, {batch}x{length}" if length else entry.name
-            texts = (f"{speed:.2f}x, {error:.0e}" for speed, error in cells)
-            table.rows.append([label, duration(stock), *texts])
-    means = map(statistics.geometric_mean, zip(*measured, strict=True))
-    table.rows.append(["**geometric mean**", "", *(f"**{mean:.2f}x**" for mean in means)])
+    for name, entry in zip(cases, entries(list(cases)), strict=True):
+        for batch, length in cases[name]:
+            label = f"{name}, {batch}x{length}" if length else name
+            if re.search(os.environ.get("CASES", ""), label):
+                stock, cells = _measure(entry, entry.inputs(batch, length, padded))
+                measured.append([speed for speed, _ in cells])
+                texts = (f"{speed:.2f}x, {error:.0e}" for speed, error in cells)
+                table.rows.append([label, duration(stock), *texts])
+    if len(measured) > 1:
+        means = map(statistics.geometric_mean, zip(*measured, strict=True))
+        table.rows.append(["**geometric mean**", "", *(f"**{mean:.2f}x**" for mean in means)])
     return table
 
 
 def tables() -> Iterator[Table]:
-    yield _table("No padding: speed against onnxruntime, and error", UNPADDED, False)
-    yield _table("Padded batches: speed against onnxruntime, and error", PADDED, True)
+    for kind, cases, padded in (("No padding", UNPADDED, False), ("Padded batches", PADDED, True)):
+        table = _table(f"{kind}: speed against onnxruntime, and error", cases, padded)
+        if table.rows:
+            yield table
