@@ -20,6 +20,7 @@ from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 from opwright.rewrites.fuse.linear.products import SMALLEST_SIDE
 from opwright.rewrites.fuse.linear.weights import is_replaceable
 
+_FLOATS = (dtypes.FLOAT32, dtypes.FLOAT16)
 _CUTS = ("Gather", "Slice", "Split")
 _LONGEST_REARRANGEMENT = 6
 
@@ -29,8 +30,8 @@ _PRODUCT = op.Add(_PLAIN, constant("bias")) | _PLAIN
 
 
 def _own_product(g: Site, value: Value) -> Match | None:
-    """A float32 product, with its bias if it has one, whose weights nothing else reads."""
-    if element_type(value) != dtypes.FLOAT32 or (m := _PRODUCT.match(g, value)) is None:
+    """A product, with its bias if it has one, whose weights nothing else reads."""
+    if element_type(value) not in _FLOATS or (m := _PRODUCT.match(g, value)) is None:
         return None
     weights, columns = m["weights"], g.dim(value, -1)
     is_matrix = len(weights.const_value.shape) == 2 and not is_constant(value, g.facts)
@@ -48,7 +49,7 @@ def _with_columns(g: Site, m: Match, count: int, change: Callable[[Array], Array
 
     shape = ir.Shape([stored.shape[int(is_transposed)], count])
     name = g.facts.fresh_name(f"{m['weights'].name}#columns")
-    weights = g.initializer(ir.LazyTensor(changed, ir.DataType.FLOAT, shape, name=name))
+    weights = g.initializer(ir.LazyTensor(changed, stored.dtype, shape, name=name))
     product = g.MatMul(m["x"], weights)
     return g.Add(product, change(to_array(m["bias"].const_value))) if "bias" in m else product
 
@@ -57,7 +58,10 @@ def _with_columns(g: Site, m: Match, count: int, change: Callable[[Array], Array
 def scale_weights(g: Site, node: ir.Node) -> Replacement:
     """Multiply the weights of a product by a constant, such as LayerScale, and not its result."""
     for result, scale in (inputs := operands(node, 2)), inputs[::-1]:
-        if scale.const_value is None or not (m := _own_product(g, result)):
+        # In float16, the new weights would be rounded.
+        if scale.const_value is None or scale.dtype != ir.DataType.FLOAT:
+            continue
+        if not (m := _own_product(g, result)):
             continue
         factors, columns = to_array(scale.const_value), g.dim(result, -1)
         is_by_column = math.prod(factors.shape[:-1]) == 1 and factors.size in (1, columns)
@@ -129,7 +133,7 @@ def _cut_by(g: Site, node: ir.Node) -> tuple[int, list[range] | list[int]] | Non
 def cut_weights(g: Site, node: ir.Node) -> Replacement:
     """Cut up a product's weights, such as a packed query, key and value, and not its result."""
     (whole,) = operands(node, 1)
-    if element_type(whole) != dtypes.FLOAT32 or not (columns := _columns_of(g, whole)):
+    if element_type(whole) not in _FLOATS or not (columns := _columns_of(g, whole)):
         return None
     # Linear splits its own weights, and keeps their bytes.
     is_plain_split = node.op_type == "Split" and columns.product is whole
@@ -167,7 +171,7 @@ def _product_of(g: Site, m: Match, numbers: Array) -> Value:
 def shape_without_product(g: Site, node: ir.Node) -> Replacement:
     """Take the sizes of a product that is cut up from its input, so that the pieces replace it."""
     (whole,) = operands(node, 1)
-    if element_type(whole) != dtypes.FLOAT32 or not _is_cut(whole):
+    if element_type(whole) not in _FLOATS or not _is_cut(whole):
         return None
     if not (columns := _columns_of(g, whole)) or not (m := _own_product(g, columns.product)):
         return None

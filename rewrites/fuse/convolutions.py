@@ -50,7 +50,7 @@ def _is_worth_it(g: Site, m: Match) -> bool:
     weights, get = m["weights"].const_value, attribute_values(m.node("convolved")).get
     filters, _, length = weights.shape
     return (
-        g.dtype(m["weights"]) == dtypes.FLOAT32
+        g.dtype(m["weights"]) in (dtypes.FLOAT32, dtypes.FLOAT16)
         and is_replaceable(m["weights"])
         and not is_constant(m["x"], g.facts)
         and get("auto_pad", "NOTSET") in ("NOTSET", "VALID")

@@ -53,10 +53,11 @@ def define_rules():
 
 def found_in(model):
     """Without a rule, nothing may change. With one, the results must not."""
-    unfused = opwright.rewrite(model, fuse=True, verify=False, skip=["fuse-norm"])
+    options = {"fuse": True, "verify": False, "skip": ["fuse-norm", "write-fixed-size"]}
+    unfused = opwright.rewrite(model, **options)
     assert unfused.report.changes == []
     define_rules()
-    result = opwright.rewrite(model, fuse=True, verify=False)
+    result = opwright.rewrite(model, **options)
     feeds = {"x": np.random.default_rng(0).standard_normal((2, 3, 5, 8), np.float32)}
     if len(model.graph.input[0].type.tensor_type.shape.dim) == 3:
         feeds["x"] = feeds["x"][0]

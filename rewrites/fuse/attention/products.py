@@ -9,6 +9,7 @@ from opwright.graph.patterns import (
     CASTS,
     Match,
     is_no_op,
+    is_private,
     look_through,
     op,
     require_private,
@@ -25,6 +26,7 @@ from opwright.rewrites.fuse.attention.logits import (
     SOFTMAX,
     Logits,
     absorb,
+    factor_of,
     softmax_of,
     times,
     with_boolean_bias,
@@ -130,6 +132,16 @@ def attend(
         **logits.attributes(),
     )
     return result
+
+
+@rule(Stage.FUSE, op(MASKED_ATTENTION)(SCALED, ...).shared())
+def fuse_scaled_query(g: Site, m: Match) -> Replacement:
+    """Let MaskedAttention apply a scale that the query got before its heads were split."""
+    (query, key, value, scale), rest = operands(m.node(), 4), m.node().inputs[4:]
+    if not is_private(query):
+        return None
+    inputs = m["x"], key, value, g.Mul(scale, factor_of(g, m)), *rest
+    return [g.call(MASKED_ATTENTION, *inputs, **attribute_values(m.node()))]
 
 
 @rule(Stage.FUSE, op.Transpose(_ATTENTION, perm=SWAP_HEADS_AND_TOKENS))

@@ -238,6 +238,16 @@ def test_atens_op(mask):
         assert_same(run(result, feeds), [expected], 1e-5)
 
 
+def test_a_query_that_is_scaled_before_its_heads_are_split():
+    original = parse(f"""g (float[b, n, 24] x, float[b, 3, t, 8] k, float[b, 3, t, 8] v) => (y)
+        <{CONSTANTS}, int64[4] split = {{0, 0, 3, 8}}> {{ a = Mul(x, half)  h = Reshape(a, split)
+        q = Transpose<perm = [0, 2, 1, 3]>(h)  {KEYS}  l = MatMul(q, kt)  {END} }}""")
+    result, given = opwright.rewrite(original, fuse=True, verify=False), attention_feeds(5)
+    assert op_types(result) == ["MaskedAttention"]
+    feeds = {"x": given["q"].reshape(-1, 5, 24), "k": given["k"], "v": given["v"]}
+    assert_same(run_with_kernels(result, feeds), run_stock(original, feeds), 1e-5)
+
+
 @pytest.mark.parametrize(("start", "is_dropped"), [(0, True), (-1, False)])
 def test_a_mask_that_hides_nothing_is_dropped(start, is_dropped):
     original = attention_model(f"""{SCORES}  sizes = Shape(k)  axis = Constant<value_int = 2>()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import opwright
-from tests.support import assert_same, op_types, run_stock, run_with_kernels
+from tests.support import assert_same, kernels_that_ran, op_types, run_stock, run_with_kernels
 from tests.verification.models import F32, model, normal
 
 WIDTH = 128
@@ -79,6 +79,20 @@ def test_a_table_is_resized_rightly_to_any_size(attributes, by):
     for size in ((4, 5), (9, 7), (9, 3), (1, 7), (20, 31)):
         scales = ((np.array(size) + 0.1) / TABLE.shape[2:]).astype(F32)
         assert_as_before(result, original, {"given": np.array(size) if by == "sizes" else scales})
+
+
+def test_a_fixed_size_lets_onnxruntime_resize_the_table_as_it_loads(tmp_path):
+    original = model(
+        """g (float[B, 64, 4, 5] x) => (y) <int64[1] two = {2}, int64[1] four = {4}> {
+        all = Shape(x)  given = Slice(all, two, four)  wanted = Concat<axis = 0>(kept, given)
+        r = Resize<mode = "cubic">(table, , , wanted)  y = Add(x, r) }""",
+        table=TABLE,
+        kept=np.array([1, 64]),
+    )
+    result, feeds = opwright.rewrite(original, fuse=True, verify=False), {"x": normal(2, 64, 4, 5)}
+    assert "Resize" in kernels_that_ran(original, feeds, tmp_path)
+    assert list(kernels_that_ran(result, feeds, tmp_path)) == ["Add"]
+    assert_as_before(result, original, feeds)
 
 
 def test_threads_may_ask_for_different_sizes_at_once():
