@@ -49,7 +49,13 @@ def _casts_to_kernel_type(node: ir.Node) -> bool:
     return node.op_type in CASTS and element_type(node.outputs[0]) in MASKED_ATTENTION.types["T"]
 
 
-_WEIGHTS = through(SOFTMAX, _casts_to_kernel_type)
+def _has_the_weights_shape(g: Builder, m: Match) -> bool:
+    return None not in (shape := g.shape(m.value) or (None,)) and shape == g.shape(m["weights"])
+
+
+# A model that can also output its weights gives them heads, and folds those again.
+_THERE_AND_BACK = op.Reshape(op.Reshape(SOFTMAX, ...), ...).where(_has_the_weights_shape)
+_WEIGHTS = through(SOFTMAX | _THERE_AND_BACK, _casts_to_kernel_type)
 _FOLDED_WEIGHTS = through(folded_heads.folding(_WEIGHTS).named("folded"), _casts_to_kernel_type)
 
 

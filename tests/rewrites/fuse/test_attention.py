@@ -238,6 +238,22 @@ def test_atens_op(mask):
         assert_same(run(result, feeds), [expected], 1e-5)
 
 
+@pytest.mark.parametrize("outputs", ["y", "y, flat"])
+def test_weights_that_are_reshaped_and_back(outputs):
+    original = attention_model(
+        f"""{SCORES}  p = Softmax<axis = -1>(s)  rows = Constant<value_ints = [0, -1]>()
+        flat = Reshape(p, rows)  keys = Shape<start = 2, end = 3>(k)
+        leading = Shape<end = 3>(q)  whole = Concat<axis = 0>(leading, keys)
+        w = Reshape(flat, whole)  y = MatMul(w, v)""",
+        outputs,
+    )
+    result, feeds = opwright.rewrite(original, fuse=True, verify=False), attention_feeds(5)
+    reasons = [each.reason for each in result.report.declined]
+    assert reasons == ["the graph gives 'flat' as an output"] * ("flat" in outputs)
+    assert ("MaskedAttention" in op_types(result)) == (outputs == "y")
+    assert_same(run_with_kernels(result, feeds), run_stock(original, feeds), 1e-5)
+
+
 def test_a_query_that_is_scaled_before_its_heads_are_split():
     original = parse(f"""g (float[b, n, 24] x, float[b, 3, t, 8] k, float[b, 3, t, 8] v) => (y)
         <{CONSTANTS}, int64[4] split = {{0, 0, 3, 8}}> {{ a = Mul(x, half)  h = Reshape(a, split)

@@ -3,11 +3,12 @@
 from collections import Counter
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
 import opwright
-from tests.support import assert_same, op_types, run_stock, run_with_kernels
+from tests.support import assert_same, cli, op_types, run_stock, run_with_kernels
 from tests.verification.models import F32, model, normal
 
 WIDTH = 128
@@ -149,6 +150,16 @@ def test_what_would_not_gain_stays(nodes, reason):
     report = opwright.rewrite(original, fuse=True, verify=False).report
     assert report.changes == []
     assert [reason in each.reason for each in report.declined] == [True] * bool(reason)
+
+
+def test_the_command_says_what_stood_in_the_way(tmp_path):
+    nodes = "".join(f"{y}, {y}s = {MS}.Attention<num_heads = 4>(x, wqkv, bqkv) " for y in "yz")
+    text = f"g (float[B, L, {WIDTH}] x) => (y, ys, z, zs) {{ {nodes} }}"
+    onnx.save(graph(text), tmp_path / "model.onnx")
+    done = cli("rewrite", "model.onnx", "-o", "out.onnx", "--fuse", "--no-verify", cwd=tmp_path)
+    printed = " ".join(done.stdout.split())
+    assert printed.startswith("Nothing was fused. open-attention left")
+    assert "and 1 more: it has a cache" in printed
 
 
 def test_float16_attention():
