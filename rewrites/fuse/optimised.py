@@ -15,7 +15,7 @@ from opwright.models.graphs import element_type
 from opwright.rewrites.engine.rule import Replacement, Rule, Site, Stage, rule
 from opwright.rewrites.fuse.float16 import as_float32, narrowed
 from opwright.rewrites.fuse.linear.products import WITHOUT_RESIDUAL, fuse_linear
-from opwright.rewrites.lower.microsoft.activations import microsoft_fused_matmul, microsoft_gelu
+from opwright.rewrites.lower.microsoft.activations import microsoft_fused_matmul
 from opwright.rewrites.lower.microsoft.attention import (
     microsoft_attention,
     microsoft_multi_head_attention,
@@ -82,6 +82,7 @@ def open_product(g: Site, node: ir.Node) -> Replacement:
 @rule(Stage.FUSE_LATE, "com.microsoft::BiasGelu", "com.microsoft::FastGelu")
 def open_biased_gelu(g: Site, node: ir.Node) -> Replacement:
     """Let Linear add the bias of a BiasGelu or a FastGelu, and then apply its Gelu."""
-    has_bias = any(node.inputs[1:])
-    is_taken = has_bias and linear_can_add(g, operands(node, 1)[0], has_bias)
-    return microsoft_gelu.apply(g, node) if is_taken else None
+    if not any(node.inputs[1:]) or not linear_can_add(g, operands(node, 1)[0], has_bias=True):
+        return None
+    name = node.op_type.removeprefix("Bias")
+    return g.emit(node.domain, name, [g.Add(*operands(node, 2))], [], 1)

@@ -16,6 +16,7 @@ from opwright.ops.builtin.masked_attention import packed
 from opwright.ops.builtin.masked_attention.definition import MASKED_ATTENTION
 from opwright.rewrites.engine.rule import Site, graph_pass
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
+from opwright.rewrites.fuse.float16 import as_float32, is_unrounded
 from opwright.rewrites.fuse.padding import liveness
 from opwright.rewrites.fuse.padding.region import (
     Region,
@@ -124,10 +125,14 @@ class _Packer:
             [*self._outputs, *(node.inputs[i] for node, i in self._readers)]
         ):
             assert value is not None
+            rows = self._all_rows.get(value) or self._first_rows[value]
+            # Moving float16 rows would round them, where onnxruntime had kept them in float32.
+            rows = as_float32(g, rows) if is_unrounded(g, rows) else rows
             if value in self._all_rows:
-                pairs[value] = packed.unpack(g, self._all_rows[value], places, self._is_live)
+                pairs[value] = g.cast(packed.unpack(g, rows, places, self._is_live), g.dtype(value))
             else:
-                pairs[value] = g.Gather(g.Squeeze(self._first_rows[value], [0]), self._first_places)
+                firsts = g.Gather(g.Squeeze(rows, [0]), self._first_places)
+                pairs[value] = g.cast(firsts, g.dtype(value))
                 # Only the first token is left, so the file must not say that all of them are.
                 g.facts.annotate(value, (g.dim(value, 0), None, g.dim(value, 2)))
         return pairs

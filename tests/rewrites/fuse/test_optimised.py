@@ -171,3 +171,13 @@ def test_float16_attention():
     assert (ops["LinearLayer"], ops["MaskedAttention"], ops["Transpose"]) == (3, 1, 0)
     feeds = {"x": normal(3, 19, WIDTH).astype(np.float16), "mask": MASKS["right"].astype(np.int32)}
     assert_as_before(result, original, feeds, 4e-3)
+
+
+@pytest.mark.parametrize("gelu", ["BiasGelu", "FastGelu"])
+def test_a_float16_gelu_with_its_bias(gelu):
+    text = f"""g (float16[N, {WIDTH}] x) => (float16[N, {WIDTH}] y) {{
+        h = MatMul(x, w1)  y = {MS}.{gelu}(h, b1) }}"""
+    original = graph(text, 11, np.float16)
+    result = opwright.rewrite(original, fuse=True, verify=False)
+    assert op_types(result) == ["Cast", "LinearLayer", "Cast"]
+    assert_as_before(result, original, {"x": normal(9, WIDTH).astype(np.float16)}, 4e-3)
