@@ -68,6 +68,12 @@ def before_narrowing(value: Value) -> Value | None:
     return _narrowed_from(cast.outputs[0]) if cast and is_ours else None
 
 
+def undoes_narrowing(node: ir.Node) -> bool:
+    """A cast to float32 of what `narrowed` made."""
+    is_widening = node.op_type in CASTS and element_type(node.outputs[0]) == dtypes.FLOAT32
+    return is_widening and before_narrowing(operands(node, 1)[0]) is not None
+
+
 def _narrowed_from(value: Value) -> Value | None:
     source = cast.inputs[0] if (cast := made_by(value, *CASTS)) else None
     return source if element_type(source) == dtypes.FLOAT32 else None

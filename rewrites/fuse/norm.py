@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from opwright.graph.builder import Decline
 from opwright.graph.constants import is_constant
-from opwright.graph.matching import operands
+from opwright.graph.matching import made_by, operands
 from opwright.graph.patterns.canonical.norms import layer_norm, rms_norm
 from opwright.graph.patterns.leaves import capture, optional
 from opwright.graph.patterns.nodes import op
@@ -42,8 +42,11 @@ def fuse_norm(g: Site, m: Match) -> Replacement:
     if m.node().domain:
         _require_no_node_for_the_sum(g, m.node())
     centre = int("centred" in m)
-    inputs = [each and as_float32(g, each) for each in map(m.get, ("x", "scale", "bias"))]
-    result = g.call(NORM, *inputs, epsilon=m["epsilon"], centre=centre)
+    x, scale, bias = (each and as_float32(g, each) for each in map(m.get, ("x", "scale", "bias")))
+    if centre and g.opset < 17 and x is not m["x"] and made_by(x, "Cast"):
+        # A copy. onnxruntime 1.17 would fuse the Cast into the stored body, and then lack a kernel.
+        x = g.Max(x)
+    result = g.call(NORM, x, scale, bias, epsilon=m["epsilon"], centre=centre)
     return narrowed(g, result, g.dtype(m.value))
 
 

@@ -94,12 +94,11 @@ def samples(random: np.random.Generator, dtype: DType) -> Iterator[Sample]:
         return random.standard_normal(shape, np.float32)
 
     def matrix(depth: int, columns: int) -> Array:
-        return np.asarray(normal(depth, columns) / max(depth, 1) ** 0.5, dtype)
+        return np.asarray(normal(depth, columns) / depth**0.5, dtype)
 
     # Each choice of present inputs is a kernel to compile, so there are few of them.
     yield Sample(normal(2, 3), matrix(3, 4))
     yield Sample(normal(7), matrix(7, 64))
-    yield Sample(normal(9, 0), matrix(0, 5))
     x, weights = normal(3, 47, 601), matrix(601, 353)
     yield Sample(x[:0], weights)
     yield Sample(x[0, :13], weights)

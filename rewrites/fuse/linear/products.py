@@ -32,7 +32,7 @@ from opwright.ops.builtin.linear.definition import LINEAR, from_panels
 from opwright.ops.builtin.linear_layer.definition import LINEAR_LAYER
 from opwright.ops.builtin.tensor_split.definition import TENSOR_SPLIT
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
-from opwright.rewrites.fuse.float16 import as_float32, is_narrowing, narrowed
+from opwright.rewrites.fuse.float16 import as_float32, is_narrowing, narrowed, undoes_narrowing
 from opwright.rewrites.fuse.linear.weights import contents, is_replaceable, stored
 
 # With fewer weights than this squared, a call of the kernel costs more than it saves.
@@ -53,7 +53,7 @@ def _is_in_the_same_graph(g: Builder, m: Match) -> bool:
 def layer(weights: str, bias: str, activation: Any, name: str) -> Pattern:
     """A LinearLayer of "x" that has no residual and no gate."""
     found = op(LINEAR_LAYER)("x", weights, optional(bias), activation=activation).named(name)
-    return through(found, is_narrowing).where(_is_in_the_same_graph)
+    return through(found, is_narrowing, undoes_narrowing).where(_is_in_the_same_graph)
 
 
 WITHOUT_RESIDUAL = layer("weights", "bias", capture("activation"), "product")

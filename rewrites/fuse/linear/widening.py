@@ -5,7 +5,6 @@ import onnx_ir as ir
 from opwright.graph.matching import operands
 from opwright.graph.patterns import CASTS
 from opwright.models import dtypes
-from opwright.models.graphs import element_type
 from opwright.rewrites.engine.rule import Order, Replacement, Site, Stage, rule
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
 from opwright.rewrites.fuse.float16 import (
@@ -14,6 +13,7 @@ from opwright.rewrites.fuse.float16 import (
     before_narrowing,
     is_unrounded,
     narrowed,
+    undoes_narrowing,
 )
 
 
@@ -42,5 +42,4 @@ def attend_in_float32(g: Site, node: ir.Node) -> Replacement:
 @rule(Stage.WIDEN, *CASTS)
 def keep_float32(g: Site, node: ir.Node) -> Replacement:
     """Give a model's Cast to float32 a fused op's result as it was before rounding to float16."""
-    is_widened = element_type(node.outputs[0]) == dtypes.FLOAT32
-    return before_narrowing(operands(node, 1)[0]) if is_widened else None
+    return before_narrowing(operands(node, 1)[0]) if undoes_narrowing(node) else None

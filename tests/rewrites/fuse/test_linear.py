@@ -295,3 +295,8 @@ def test_a_stored_linear_is_given_plain_weights(precision):
     assert op_types(result) == ["LinearLayer16" if precision == 16 else "LinearLayer"]
     expected = (x.astype(float) @ WEIGHTS + BIAS).astype(np.float32)
     assert_same(run_stock(result, feeds), [expected], 1e-5)
+
+
+def test_the_kernel_gives_the_bias_for_a_depth_of_zero():
+    sample = opwright.Sample(normal(9, 0), normal(0, 288), BIAS)
+    assert_same(run_with_kernels(*sample_model(LINEAR_LAYER, sample)), [np.tile(BIAS, (9, 1))])

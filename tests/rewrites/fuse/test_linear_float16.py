@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 import opwright
+from tests.hosts.releases import RELEASES, run_on
 from tests.support import assert_same, kernels_that_ran, op_types, run_stock, run_with_kernels
 from tests.verification.models import model, normal
 
@@ -146,3 +147,24 @@ def test_a_bfloat16_model_keeps_its_weights_and_its_rounding():
     (y,) = run_with_kernels(result, {"x": x})
     assert_same([y], [exact.bfloat16().float().numpy()], 2**-7)
     assert (y.astype(ml_dtypes.bfloat16).astype(np.float32) == y).all()
+
+
+def test_an_activation_that_the_model_takes_in_float32_fuses_too():
+    nodes = "p = MatMul(x, wq)  c = Cast<to = 1>(p)  r = Relu(c)  y = Cast<to = 10>(r)"
+    result = opwright.rewrite(half_model(nodes), fuse=True)
+    assert op_types(result) == ["Cast", "LinearLayer", "Cast"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_float16_norm_runs_on_the_oldest_onnxruntime():
+    nodes = """h = Abs(x)  m = ReduceMean<axes = [-1]>(h)  d = Sub(h, m)  p = Pow(d, two)
+        r0 = ReduceMean<axes = [-1]>(p)  r1 = Add(r0, eps)  r2 = Sqrt(r1)  n0 = Div(d, r2)
+        n1 = Mul(n0, bq)  n = Add(n1, bk)  y = MatMul(n, wu)"""
+    original, feeds = half_model(nodes), {"x": normal(2, 5, WIDTH).astype(F16)}
+    original.ir_version = 8
+    fused = opwright.rewrite(original, fuse=True, verify=False).to_proto()
+    assert "Norm" in op_types(fused)
+    (outcome,) = run_on(RELEASES[0], [(fused, feeds)])
+    assert not isinstance(outcome, str), outcome
+    assert_same(outcome, run_stock(original, feeds), 4e-3)
