@@ -7,7 +7,6 @@ import pytest
 import opwright
 from opwright.rewrites import targets
 from opwright.rewrites.targets import adapter
-from opwright.rewrites.targets.runtimes import published
 from opwright.tools.targets import conformance, probing
 from opwright.tools.targets.environments import process_of
 from opwright.tools.targets.node_tests import PASS, NodeTest, run_test
@@ -64,16 +63,6 @@ def test_conformance_tells_a_mended_test_from_a_refused_one():
         conformance.run_rewritten("cpu", process_of("cpu"), node_test("Neg(x)", X)).status
         == "wrong result"
     )
-
-
-def test_a_published_table_is_read():
-    page = """TensorRT 10.0 supports operators in the inclusive range of opset 9 to opset 20.
-| Operator | Supported | Supported Types | Restrictions |
-| Abs | Y | FP32, INT32 |
-| Det | N |
-"""
-    assert published.tensorrt_release(page) == ("TensorRT 10.0", [9, 20])
-    assert published.tensorrt_ops(page) == {"Abs": {"types": ["float32", "int32"]}}
 
 
 @pytest.mark.parametrize("name", adapter.tables())

@@ -28,7 +28,7 @@ def conv_as_matmul(g: Site, node: ir.Node) -> Replacement:
     taps = _taps(g, node, _padded(g, node, x, kernel), kernel)
     batch, *sizes = (g.size(taps[0], axis) for axis in (0, *range(2, 2 + len(kernel))))
     depth = channels * len(taps)
-    stacked = g.Concat(*(g.Unsqueeze(tap, [2]) for tap in taps), axis=2)
+    stacked = g.stack(taps, 2) if taps[1:] else taps[0]
     columns = _reshaped(g, stacked, batch, [groups, depth], functools.reduce(g.Mul, sizes))
     rows = g.Reshape(weights, [groups, filters // groups, depth])
     return _with_bias(g, node, _reshaped(g, g.MatMul(rows, columns), batch, [filters], *sizes))
