@@ -17,6 +17,7 @@ from opwright.models.loading import ModelSource
 from opwright.report import Change, Declined, Report
 from opwright.rewrites import passes, targets
 from opwright.rewrites.engine.log import Log
+from opwright.rewrites.lower.microsoft.matmul_nbits import BLOCKED_OPSET, microsoft_matmul_nbits
 from opwright.rewrites.lower.standard.overflowing_masks import keep_mask_in_float32
 from opwright.rewrites.lower.types import narrow_types
 from opwright.rewrites.repairs.annotations import forget_shapes
@@ -26,6 +27,7 @@ from opwright.rewrites.static.sizes import pin_inputs
 from opwright.rewrites.targets import interface
 from opwright.verification.comparison import Comparison, Sample
 from opwright.verification.difference import Tolerance
+from opwright.verification.float_activations import with_float_activations
 from opwright.verification.on_target import Trial, run_on_targets
 from opwright.verification.outcome import TargetRun, Verification, shapes_of
 
@@ -125,7 +127,10 @@ def rewrite(
         tolerance = Tolerance(by_column=True, narrowed=is_narrowed)
         samples: list[Sample] = []
         kept = None if chosen.runs_our_kernels else samples
-        comparison = Comparison(original, result, tolerance, ignore_padding, kept)
+        compared = result
+        if not _rounds_activations(chosen, result, log):
+            original, compared = map(with_float_activations, (original, result))
+        comparison = Comparison(original, compared, tolerance, ignore_padding, kept)
         outcome = comparison.on_inputs(
             _input_sets(inputs), shapes or {}, must_load=chosen.runs_our_kernels and not illegal
         )
@@ -139,7 +144,7 @@ def rewrite(
         if illegal:
             runs = _not_run(chosen, "some nodes must run elsewhere")
         else:
-            trial = Trial(result, comparison.engine, samples)
+            trial = Trial(compared, comparison.engine, samples)
             runs = run_on_targets(chosen.runtimes, environments, trial)
     report = Report(
         target=chosen.name,
@@ -182,6 +187,13 @@ def verify(
     first, second = loading.load(original), loading.load(other)
     comparison = Comparison(first, second, Tolerance(tolerance, by_column=True), ignore_padding)
     return comparison.on_inputs(_input_sets(inputs), shapes or {})
+
+
+def _rounds_activations(target: targets.Target, result: ir.Model, log: Log) -> bool:
+    """Whether a MatMulNBits that allows 8-bit activations is sure to get them still."""
+    is_lowered = any(rule == microsoft_matmul_nbits.name for rule, _ in log.changes)
+    is_restored = result.opset_imports[""] >= BLOCKED_OPSET
+    return target.runs_our_kernels and (is_restored or not is_lowered)
 
 
 def _not_run(target: targets.Target, cause: str) -> list[TargetRun]:

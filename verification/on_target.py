@@ -87,6 +87,8 @@ class _Hosts:
             return TargetRun(runtime.name, None, cause + advice)
         process = self._found[id(runtime)]
         try:
+            if (check := process.adapter.cannot_judge) and (cause := check(trial.model, process)):
+                return TargetRun(runtime.name, None, cause)
             return trial.run_on(runtime.name, process)
         except RunError as error:
             if cause := _why_nothing_loads(process):
@@ -123,7 +125,7 @@ class Trial:
             tolerance = dataclasses.replace(tolerance, by_column=False, rounded_to_16_bits=True)
             samples = self._in_16_bits()
         sensitivity = Sensitivity(self.model, self.engine, tolerance)
-        run, worst = process.load(self.model), Errors()
+        run, worst = process.load(self.model, allows_cpu=True), Errors()
         is_random = draws_random_numbers(self.model)
         for feeds, expected, _ in samples:
             try:

@@ -69,6 +69,8 @@ class Adapter:
     """Whether a node needs no kernel there, as shape arithmetic that is meant for the CPU."""
     has_cpu_fallback: bool = False
     """Whether onnxruntime's CPU provider takes a node before its function body is tried."""
+    cannot_judge: Callable[[ir.Model, "Process"], str | None] | None = None
+    """Why a run of this model on this machine would say nothing about the real device."""
     finish: Callable[[ir.Model], None] | None = None
     """Makes its last changes to a rewritten model, which must not alter what that computes."""
     _quirks_by_op: dict[str, list[Quirk]] = field(default_factory=dict, repr=False)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from opwright.graph.facts import Facts, shape_of
+from opwright.models.graphs import op_name
 from opwright.rewrites.targets.objections import Objection
 
 EVERY_OP = ()
@@ -65,6 +66,14 @@ def gives_causal_scores(node: ir.Node) -> bool:
 def is_static(value: ir.Value | None) -> bool:
     shape = None if value is None else shape_of(value)
     return shape is not None and all(isinstance(size, int) for size in shape)
+
+
+def is_computed(value: ir.Value | None) -> bool:
+    """As opposed to absent, or stored in the file as an initializer or a Constant."""
+    if value is None:
+        return False
+    producer = value.producer()
+    return value.const_value is None or (producer is not None and op_name(producer) != "Constant")
 
 
 def is_empty(value: ir.Value | None) -> bool:

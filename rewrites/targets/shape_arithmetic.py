@@ -2,6 +2,9 @@
 
 It reads only sizes, constants and the model's integer inputs, such as token ids and an attention
 mask. All of those start on the CPU, so it never waits for a result from the accelerator.
+
+A model of static shapes can usually do without the CPU, which graph capture needs. So there only
+the arithmetic on a matrix of ids or on a mask is let through, and the rest is folded or lowered.
 """
 
 import enum
@@ -12,8 +15,10 @@ import onnx_ir as ir
 
 from opwright.graph.constants import is_constant
 from opwright.graph.facts import Facts, shape_of
+from opwright.graph.matching import made_by
 from opwright.models.graphs import op_name
 from opwright.rewrites.targets.onnxruntime_cpu import STANDARD_CPU
+from opwright.rewrites.targets.quirks import is_static, rank_of
 
 _MEASURING = ("Shape", "Size")
 _LIGHT_OPS = frozenset(
@@ -57,10 +62,13 @@ def stays_on_cpu(node: ir.Node, facts: Facts) -> bool:
 def _origin(start: ir.Value, facts: Facts) -> int:
     def step(value: ir.Value) -> _Step:
         node = value.producer()
-        if is_constant(value, facts) or (node and op_name(node) in _MEASURING):
+        if is_constant(value, facts):
             return _Origin.SIZES, ()
+        if node and op_name(node) in _MEASURING:
+            return _Origin.SIZES if _has_dynamic_axes(facts) else _Origin.ACCELERATOR, ()
         if node is None:
             is_ids = value.graph is facts.model.graph and value.dtype in (_INT32, _INT64)
+            is_ids = is_ids and (rank_of(value) == 2 or _has_dynamic_axes(facts))
             return _Origin.INTEGER_INPUTS if is_ids else _Origin.ACCELERATOR, ()
         is_light = value.dtype in (_BOOL, _INT32, _INT64) or shape_of(value) in ((), (1,))
         if not is_light or op_name(node) not in _LIGHT_OPS:
@@ -70,21 +78,33 @@ def _origin(start: ir.Value, facts: Facts) -> int:
     return _highest(start, step, _ORIGINS.setdefault(facts, {}))
 
 
+def _has_dynamic_axes(facts: Facts) -> bool:
+    return not all(map(is_static, facts.model.graph.inputs))
+
+
 def _reaches_an_output(start: ir.Value, facts: Facts) -> bool:
     """Without ever turning into floats that something else reads."""
 
     def step(value: ir.Value) -> _Step:
-        if value.is_graph_output() or (value.dtype and value.dtype.is_floating_point()):
+        if value.is_graph_output() or _is_float(value):
             return value.is_graph_output(), ()
         readers = (node for node in value.consumers() if op_name(node) in _LIGHT_OPS)
-        copies = (node for node in readers if node.op_type not in _MEASURING)
-        return False, [each for node in copies for each in node.outputs if _is_data(value, node)]
+        return False, [each for node in readers for each in node.outputs if _is_data(value, node)]
 
     return bool(_highest(start, step, _REACH_AN_OUTPUT.setdefault(facts, {})))
 
 
+def _is_float(value: ir.Value) -> bool:
+    """A sweep has not yet inferred the values that lie ahead of it."""
+    cast = made_by(value, "Cast")
+    dtype = ir.DataType(cast.attributes.get_int("to", 0)) if cast else value.dtype
+    return bool(dtype and dtype.is_floating_point())
+
+
 def _is_data(value: ir.Value, reader: ir.Node) -> bool:
     """As opposed to the positions, the sizes or the condition that the reader applies to data."""
+    if reader.op_type in ("ConstantOfShape", *_MEASURING):
+        return False
     if reader.op_type == "Where":
         return value in reader.inputs[1:]
     takes_positions = reader.op_type.startswith(

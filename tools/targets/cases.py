@@ -84,7 +84,7 @@ def _run_rewritten(
         model = pipeline.rewrite(case.model, target, verify=verify, **options).to_proto()
     except OpwrightError as error:
         return node_tests.failure(REFUSED, error)
-    return node_tests.run_test(process, case._replace(model=model))
+    return node_tests.run_test(process, case._replace(model=model), allows_cpu=True)
 
 
 def main(

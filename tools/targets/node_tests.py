@@ -60,11 +60,11 @@ def _as_data(data: Any) -> Any:
     return None if data is None else np.asarray(data)
 
 
-def run_test(process: Process, test: NodeTest) -> Outcome:
+def run_test(process: Process, test: NodeTest, allows_cpu: bool = False) -> Outcome:
     """With the suite's own comparison and tolerances."""
     status = WILL_NOT_LOAD
     try:
-        run = process.load(test.model)
+        run = process.load(test.model, allows_cpu)
         for inputs, expected in test.data_sets:
             status = FAILS
             actual = run(feeds_of(test.model, inputs))

@@ -83,6 +83,7 @@ def _probe_op(tests: list[NodeTest], passes: Passes) -> Any:
             if candidates := list(moved):
                 entry = _probe_version(schema, candidates, passes)
                 works[schema] = bool(entry)
+                _add_former_names(entry.get("types", {}), schema, versions)
         elif candidates := list(itertools.islice(moved, 3 * _MOST_TRIES)):
             constants = _positions(schema, entry.get("constant_inputs", ()))
             variants = (templates.with_constants(each, constants) for each in candidates)
@@ -100,6 +101,16 @@ def _probe_op(tests: list[NodeTest], passes: Passes) -> Any:
     if len(opsets) == sum(map(len, spans.values())):
         return entry or True
     return [{**entry, "opsets": [run[0], run[-1]]} for run in runs_of(opsets)]
+
+
+def _add_former_names(types: dict[str, Any], probed: OpSchema, versions: list[OpSchema]) -> None:
+    """Identity's type variable, for one, was T before it was V."""
+    current = {each.type_param_str for each in probed.type_constraints}
+    for schema in versions:
+        former = {each.type_param_str for each in schema.type_constraints} - current
+        for old, new in zip(schema.inputs, probed.inputs, strict=False):
+            if old.type_str in former and new.type_str in types:
+                types.setdefault(old.type_str, types[new.type_str])
 
 
 def _opsets_of(schema: OpSchema) -> range:

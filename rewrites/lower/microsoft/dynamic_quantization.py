@@ -9,6 +9,7 @@ from opwright.rewrites.engine.rule import Replacement, Site
 from opwright.rewrites.lower.microsoft.coverage import DOMAIN, Attributes, lowering
 from opwright.rewrites.lower.quantization import Grid, dequantized, grid_at
 from opwright.rewrites.lower.reading import add_if_present, optional_inputs, outputs_for
+from opwright.rewrites.lower.standard.integer_products import matmul_of_16_bits_in_floats
 
 
 def _scaled_product(
@@ -37,8 +38,13 @@ def microsoft_dynamic_quantize_matmul(g: Site, node: ir.Node, given: Attributes)
 
 @lowering("MatMulInteger16")
 def microsoft_matmul_integer16(g: Site, node: ir.Node, given: Attributes) -> Replacement:
-    """Write MatMulInteger16 as MatMul in 32-bit integers."""
-    return g.MatMul(*(g.cast(each, g.dtype(node.outputs[0])) for each in operands(node, 2)))
+    """Write MatMulInteger16 as MatMul in 32-bit integers, or exactly in floats."""
+    (a, b), dtype = operands(node, 2), g.dtype(node.outputs[0])
+    product = g.MatMul(g.cast(a, dtype), g.cast(b, dtype))
+    objection = g.target.objection(g.nodes[-1], g.facts)
+    if objection is None or not objection.runs:
+        return product
+    return g.cast(matmul_of_16_bits_in_floats(g, a, b), dtype)
 
 
 @lowering("QAttention")

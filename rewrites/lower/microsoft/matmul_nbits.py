@@ -15,6 +15,8 @@ from opwright.rewrites.lower.quantization import lazy_constant, storage_for, unp
 from opwright.rewrites.lower.reading import add_if_present, optional_inputs
 
 _INT8_ACTIVATIONS = 4
+# The first in which DequantizeLinear takes blocks and 4-bit types.
+BLOCKED_OPSET = 21
 
 
 @lowering("MatMulNBits")
@@ -31,7 +33,8 @@ def microsoft_matmul_nbits(g: Site, node: ir.Node, given: Attributes) -> Replace
     has_float_zeros = zeros is not None and g.dtype(zeros) != dtypes.UINT8
     # onnxruntime turns a DequantizeLinear of [K, N] weights before a MatMul back into MatMulNBits
     # with 8-bit activations. That is right only for a node that asked for them.
-    is_depth_first = given["accuracy_level"] == _INT8_ACTIVATIONS and not has_float_zeros
+    is_asked_for = given["accuracy_level"] == _INT8_ACTIVATIONS and g.target.runs_our_kernels
+    is_depth_first = is_asked_for and not has_float_zeros
 
     def integers(columns: int, make: Callable[[], Array]) -> Value:
         """A constant of [N, columns], transposed if the weights are."""
@@ -39,7 +42,7 @@ def microsoft_matmul_nbits(g: Site, node: ir.Node, given: Attributes) -> Replace
             return lazy_constant(g, storage_for(bits), (columns, width), lambda: make().T)
         return lazy_constant(g, storage_for(bits), (width, columns), make)
 
-    g.require_opset(21)
+    g.require_opset(BLOCKED_OPSET)
     codes = integers(blocks * block, unpacker(packed, bits, width, blocks * block))
     scales = g.Reshape(scales, [width, blocks])
     if has_float_zeros:

@@ -99,12 +99,30 @@ def _largest_gain(g: Site, weights: Value, zero: Value | None, summed: tuple[int
     if weights.const_value is not None and offsets is not None:
         steps = np.abs(weights.const_value.numpy().astype(np.int16) - offsets)
         return int(steps.sum(summed, np.int64).max(initial=0))
+    return _largest_gain_of_bytes(g, weights, summed)
+
+
+def _largest_gain_of_bytes(g: Site, weights: Value, summed: tuple[int, ...]) -> int:
     sizes = [g.dim(weights, axis) for axis in summed]
     known = [size for size in sizes if isinstance(size, int)]
     return _LARGEST_STEP * (math.prod(known) if known == sizes else _DEEPEST_SUM)
 
 
-def _exact_product(g: Site, x: Value, gain: int, multiply: Callable[[Value], Value]) -> Value:
+def matmul_of_16_bits_in_floats(g: Site, a: Value, b: Value) -> Value:
+    """The int32 product, from each byte of `b` in turn."""
+    gain, x = _largest_gain_of_bytes(g, b, (max(g.rank(b) - 2, 0),)), as_float(g, a)
+    high = g.Floor(g.Mul(as_float(g, b), 1 / 256))
+    low = g.Sub(as_float(g, b), g.Mul(high, 256))
+
+    def times(byte: Value) -> Value:
+        return _exact_product(g, x, gain, lambda digit: g.MatMul(digit, byte), 2**16 - 1)
+
+    return g.Add(times(low), g.Mul(times(high), 256))
+
+
+def _exact_product(
+    g: Site, x: Value, gain: int, multiply: Callable[[Value], Value], bound: int = _LARGEST_STEP
+) -> Value:
     """float32 holds whole numbers up to 2**24. If a sum may pass that, x goes digit by digit."""
     largest_digit = _WHOLE_FLOATS // max(gain, 1)
     if largest_digit < 1:
@@ -118,4 +136,4 @@ def _exact_product(g: Site, x: Value, gain: int, multiply: Callable[[Value], Val
         low = g.cast(multiply(g.Sub(rest, g.Mul(high, base))), dtypes.INT32)
         return g.Add(low, g.Mul(product(high, -(-largest // base)), base))
 
-    return product(x, _LARGEST_STEP)
+    return product(x, bound)

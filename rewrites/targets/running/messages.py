@@ -44,6 +44,8 @@ class Model(NamedTuple):
     path: str
     inputs: list[Port]
     outputs: list[Port]
+    allows_cpu: bool = False
+    """Whether a provider may leave nodes to the CPU, as it does with shape arithmetic."""
 
 
 # From the inputs by name, in the model's order, to the outputs.

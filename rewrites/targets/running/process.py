@@ -64,7 +64,7 @@ class Process:
         """Raises RunError if the runtime is not installed there."""
         return str(self.call("version"))
 
-    def load(self, model: ir.Model | onnx.ModelProto) -> Runner:
+    def load(self, model: ir.Model | onnx.ModelProto, allows_cpu: bool = False) -> Runner:
         """Raises RunError if the runtime refuses the model."""
         graph = (model if isinstance(model, ir.Model) else ir.from_proto(model)).graph
         sides = [list(map(_port, side)) for side in (required_inputs(graph), graph.outputs)]
@@ -76,7 +76,7 @@ class Process:
                 saving.save(model, path)
             else:
                 path.write_bytes(model.SerializeToString())
-            self.call("load", str(path), *sides)
+            self.call("load", str(path), *sides, allows_cpu)
             self._loaded = load
 
         def run(feeds: Mapping[str, Data], /) -> list[Data]:

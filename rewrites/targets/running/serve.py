@@ -35,10 +35,10 @@ def _serve(runtime: str) -> None:
             return
         try:
             if verb == "load":
-                path, *sides = arguments
+                path, *sides, allows_cpu = arguments
                 inputs, outputs = ([Port(*each) for each in side] for side in sides)
                 loaded.clear()
-                loaded["run"], result = runner.load(Model(path, inputs, outputs)), None
+                loaded["run"], result = runner.load(Model(path, inputs, outputs, allows_cpu)), None
             else:
                 result = (loaded.get(verb) or getattr(runner, verb))(*arguments)
             send(answers, [None, result])

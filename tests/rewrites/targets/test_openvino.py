@@ -2,12 +2,15 @@
 
 import importlib.util
 
+import numpy as np
 import onnx
 import pytest
 
 import opwright
 from opwright.tools.targets.environments import process_of
 from tests.api.test_cases import MENDABLE, assert_matches
+from tests.rewrites.targets.limits import node
+from tests.support import assert_same, run_stock
 
 pytestmark = [
     pytest.mark.slow,
@@ -33,3 +36,24 @@ def is_representable(case):
 def test_case_matches_on_openvino(case):
     result = opwright.rewrite(case / "model.onnx", "openvino")
     assert_matches(run_on_openvino, result.to_proto(), case)
+
+
+def integers(dtype, lowest, *shape):
+    return np.random.default_rng(0).integers(lowest, np.iinfo(dtype).max, shape, dtype)
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs"),
+    [
+        ("MatMulInteger", [integers("u1", 200, 3, 2000), integers("u1", 200, 2000, 4)]),
+        ("ConvInteger", [integers("u1", 200, 1, 400, 3, 3), integers("u1", 200, 2, 400, 2, 2)]),
+        (
+            "com.microsoft::MatMulInteger16",
+            [integers("i2", -(2**15), 3, 40), integers("i2", -(2**15), 40, 4)],
+        ),
+    ],
+)
+def test_sums_that_float32_cannot_hold_stay_exact(op, inputs):
+    model, feeds = node(op, *inputs)
+    result = opwright.rewrite(model, "openvino", verify=False)
+    assert_same(run_on_openvino(result.to_proto(), feeds), run_stock(model, feeds))

@@ -108,5 +108,5 @@ def test_four_bit_weights_that_ask_for_eight_bit_activations(target, opset, zero
     exact, _ = quantised(depth=1024, zeros=zeros)
     del exact.graph.initializer[:]
     exact.graph.initializer.extend(model.graph.initializer)
-    result = opwright.rewrite(model, target, opset=opset, verify=False)
+    result = opwright.rewrite(model, target, opset=opset)
     assert_same(run_stock(result, feeds), run_stock(exact, feeds), 1e-4)

@@ -84,7 +84,7 @@ def _has_other_slopes(node: ir.Node) -> bool:
     if channels in (None, 1) or slope is None or not is_static(slope):
         return True
     shape = shape_of(slope) or ()
-    return shape != (channels, 1, 1) and math.prod(map(int, shape)) != 1
+    return shape != (channels, 1, 1) and any(size != 1 for size in shape)
 
 
 def _pads_otherwise(node: ir.Node) -> bool:

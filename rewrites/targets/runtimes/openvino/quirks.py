@@ -1,5 +1,8 @@
 """What OpenVINO gets wrong although it has a kernel."""
 
+import math
+
+import numpy as np
 import onnx_ir as ir
 
 from opwright.graph.facts import constant_of, shape_of
@@ -7,6 +10,7 @@ from opwright.graph.matching import made_by
 from opwright.graph.removal import is_read
 from opwright.models import dtypes
 from opwright.models.graphs import element_type, nested_graphs, op_name, subgraphs
+from opwright.rewrites.targets import contrib_forms
 from opwright.rewrites.targets.objections import Objection, Severity, wrong_result
 from opwright.rewrites.targets.quirks import (
     EVERY_OP,
@@ -14,9 +18,13 @@ from opwright.rewrites.targets.quirks import (
     attribute_of,
     gives_causal_scores,
     input_at,
+    limit,
     rank_of,
     size_at,
 )
+from opwright.rewrites.targets.runtimes.openvino.contrib import FORMS
+
+_WHOLE_FLOATS = 2**24
 
 
 def _pads_quantized_values(node: ir.Node) -> bool:
@@ -62,7 +70,62 @@ def _reads_outer_values(node: ir.Node) -> bool:
     return any(value is not None and value.graph not in graphs for value in read)
 
 
+def _may_sum_past_whole_floats(node: ir.Node) -> bool:
+    """A result that is only cast to floats is rounded just as much anyway."""
+    (y,), weights = node.outputs, input_at(node, 1)
+    casts = (made_by(each.outputs[0], "Cast") for each in y.consumers())
+    if not y.is_graph_output() and all(each and _makes_floats(each) for each in casts):
+        return False
+    if node.op_type == "ConvInteger":
+        sizes = [size_at(weights, axis) for axis in range(1, rank_of(weights) or 2)]
+    else:
+        sizes = [size_at(input_at(node, 0), -1) or size_at(weights, -2)]
+    return math.prod(size or _WHOLE_FLOATS for size in sizes) * 255**2 > _WHOLE_FLOATS
+
+
+def _makes_floats(node: ir.Node) -> bool:
+    return bool((dtype := node.outputs[0].dtype) and dtype.is_floating_point())
+
+
+def _has_blocks_but_no_zero_point(node: ir.Node) -> bool:
+    return bool(attribute_of(node, "block_size")) and input_at(node, 2) is None
+
+
 QUIRKS = (
+    contrib_forms.other_forms("OpenVINO", FORMS),
+    limit(
+        "Col2Im",
+        "OpenVINO has a kernel only for two spatial axes",
+        lambda node: size_at(node.inputs[1], 0) not in (None, 2),
+    ),
+    limit(
+        "GridSample",
+        "OpenVINO has a kernel only for two spatial axes",
+        lambda node: rank_of(node.inputs[0]) not in (None, 4),
+    ),
+    limit(
+        "Dropout",
+        "OpenVINO needs training_mode to be a constant false",
+        lambda node: input_at(node, 2) is not None and constant_of(node.inputs[2]) != np.False_,
+    ),
+    limit(
+        "QuantizeLinear",
+        "OpenVINO quantizes by blocks only with a zero point",
+        _has_blocks_but_no_zero_point,
+    ),
+    Quirk(
+        ("ConvInteger", "MatMulInteger"),
+        _may_sum_past_whole_floats,
+        wrong_result("OpenVINO adds the products in float32, which is inexact above 2^24"),
+    ),
+    Quirk(
+        ("Einsum", "Gemm", "MatMul"),
+        lambda node: bool(node.outputs[0].dtype and node.outputs[0].dtype.is_integer()),
+        Objection(
+            "OpenVINO multiplies integer matrices in float32, which is inexact above 2^24",
+            Severity.UNAVOIDABLY_WRONG,
+        ),
+    ),
     Quirk(
         ("Attention",),
         _has_window,

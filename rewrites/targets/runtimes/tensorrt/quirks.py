@@ -1,18 +1,16 @@
 """The limits of TensorRT's ONNX parser that depend on more than one attribute or type."""
 
-import math
-
 import onnx_ir as ir
 
 from opwright.graph.facts import constant_of, shape_of
 from opwright.graph.matching import integer_in
-from opwright.models.graphs import op_name
 from opwright.rewrites.targets.quirks import (
     attribute_of,
     by_axis,
     has_further_outputs,
     has_uneven_pads,
     input_at,
+    is_computed,
     is_dilated,
     is_static,
     limit,
@@ -29,17 +27,9 @@ _REDUCTIONS = " ".join(
 )
 
 
-def _is_computed(value: ir.Value | None) -> bool:
-    """The parser folds nothing, so only an initializer or a Constant is a weight to it."""
-    if value is None:
-        return False
-    producer = value.producer()
-    return value.const_value is None or (producer is not None and op_name(producer) != "Constant")
-
-
 def _may_be_training(node: ir.Node) -> bool:
     mode = input_at(node, 2)
-    return _is_computed(mode) or bool(constant_of(mode))
+    return is_computed(mode) or bool(constant_of(mode))
 
 
 def _keeps_a_cache(node: ir.Node) -> bool:
@@ -60,9 +50,9 @@ def _has_a_scale_that_is_not_positive(node: ir.Node) -> bool:
 
 def _packs_an_odd_count(node: ir.Node) -> bool:
     codes = node.outputs[0] if node.op_type == "QuantizeLinear" else input_at(node, 0)
-    if codes is None or codes.dtype is None or codes.dtype.bitwidth != 4 or not is_static(codes):
+    if codes is None or codes.dtype is None or codes.dtype.bitwidth != 4 or rank_of(codes) is None:
         return False
-    return math.prod(map(int, shape_of(codes) or ())) % 2 == 1
+    return all(isinstance(size, int) and size % 2 for size in shape_of(codes) or ())
 
 
 def _interpolates_too_many_axes(node: ir.Node) -> bool:
@@ -76,7 +66,7 @@ def _interpolates_too_many_axes(node: ir.Node) -> bool:
 
 def _scales_some_axes_at_run_time(node: ir.Node) -> bool:
     axes, every = attribute_of(node, "axes"), list(range(rank_of(input_at(node, 0)) or 0))
-    return axes is not None and list(axes) != every and _is_computed(input_at(node, 2))
+    return axes is not None and list(axes) != every and is_computed(input_at(node, 2))
 
 
 def _rounds_tensorflows_pixels_otherwise(node: ir.Node) -> bool:
@@ -121,7 +111,7 @@ QUIRKS = (
     limit(
         f"{_REDUCTIONS} STFT",
         "TensorRT needs the inputs after its first to be stored in the file",
-        lambda node: any(map(_is_computed, node.inputs[1:])),
+        lambda node: any(map(is_computed, node.inputs[1:])),
     ),
     limit(
         "Resize Upsample",

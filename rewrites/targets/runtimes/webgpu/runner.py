@@ -1,4 +1,4 @@
-"""The WebGPU plug-in, with no node left to the CPU."""
+"""The WebGPU plug-in."""
 
 import functools
 import importlib.metadata
@@ -25,8 +25,13 @@ def _devices() -> list[Any]:
     return [each for each in onnxruntime.get_ep_devices() if each.ep_name in names][:1]
 
 
+def is_software() -> bool:
+    return any(each.device.type == onnxruntime.OrtHardwareDeviceType.CPU for each in _devices())
+
+
 def load(model: Model) -> Run:
     options = host.quiet_options()
-    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    if not model.allows_cpu:
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     options.add_provider_for_devices(_devices(), {})
     return host.open_session(model, options)
