@@ -4,7 +4,7 @@ It reads only sizes, constants and the model's integer inputs, such as token ids
 mask. All of those start on the CPU, so it never waits for a result from the accelerator.
 
 A model of static shapes can usually do without the CPU, which graph capture needs. So there only
-the arithmetic on a matrix of ids or on a mask is let through, and the rest is folded or lowered.
+a transformer's arithmetic on its ids and masks is let through, and the rest is folded or lowered.
 """
 
 import enum
@@ -16,7 +16,7 @@ import onnx_ir as ir
 from opwright.graph.constants import is_constant
 from opwright.graph.facts import Facts, shape_of
 from opwright.graph.matching import made_by
-from opwright.models.graphs import op_name
+from opwright.models.graphs import all_nodes, op_name
 from opwright.rewrites.targets.onnxruntime_cpu import STANDARD_CPU
 from opwright.rewrites.targets.quirks import is_static, rank_of
 
@@ -68,7 +68,7 @@ def _origin(start: ir.Value, facts: Facts) -> int:
             return _Origin.SIZES if _has_dynamic_axes(facts) else _Origin.ACCELERATOR, ()
         if node is None:
             is_ids = value.graph is facts.model.graph and value.dtype in (_INT32, _INT64)
-            is_ids = is_ids and (rank_of(value) == 2 or _has_dynamic_axes(facts))
+            is_ids = is_ids and (_has_dynamic_axes(facts) or _may_be_a_mask(value, facts))
             return _Origin.INTEGER_INPUTS if is_ids else _Origin.ACCELERATOR, ()
         is_light = value.dtype in (_BOOL, _INT32, _INT64) or shape_of(value) in ((), (1,))
         if not is_light or op_name(node) not in _LIGHT_OPS:
@@ -80,6 +80,12 @@ def _origin(start: ir.Value, facts: Facts) -> int:
 
 def _has_dynamic_axes(facts: Facts) -> bool:
     return not all(map(is_static, facts.model.graph.inputs))
+
+
+def _may_be_a_mask(value: ir.Value, facts: Facts) -> bool:
+    """Or the ids of the tokens that the model attends to."""
+    ops = (node.op_type for node in all_nodes(facts.model))
+    return rank_of(value) == 2 and any(op == "Softmax" or op.endswith("Attention") for op in ops)
 
 
 def _reaches_an_output(start: ir.Value, facts: Facts) -> bool:

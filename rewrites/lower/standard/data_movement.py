@@ -124,11 +124,11 @@ def top_k_as_unique(g: Site, node: ir.Node) -> Replacement:
     g.require_opset(11)
     keys = g.cast(x, dtypes.INT64)
     keys = g.Sub(-1, keys) if node.attributes.get_int("largest", 1) else keys
-    # OpenVINO's Unique crashes on an empty input, so append a key that sorts last.
-    keys = g.Concat(keys, [np.iinfo(np.int64).max], axis=0)
+    # OpenVINO's Unique crashes on an empty input, so append a row that is marked to sort last.
+    marks = g.Concat(g.Mul(keys, 0), [1], axis=0)
+    keys = g.Concat(keys, [0], axis=0)
     positions = g.Range(0, g.Gather(g.Shape(keys), 0), 1)
-    pairs = g.Concat(g.Unsqueeze(keys, [1]), g.Unsqueeze(positions, [1]), axis=1)
-    order = g.Gather(g.Unique(pairs, axis=0), 1, axis=1)
+    order = g.Gather(g.Unique(g.stack([marks, keys, positions], 1), axis=0), 2, axis=1)
     first = g.Slice(order, [0], operands(node, 2)[1], [0])
     return [g.Gather(x, first), first]
 

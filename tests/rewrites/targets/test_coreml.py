@@ -54,6 +54,11 @@ LOWERED = {
     ),
     "an integer exponent": node("Pow", ROWS, stored(2)),
     "a long axis": node("Conv", normal(1, 1, 16385), weights(1, 1, 1)),
+    "cropping": node("Pad", ROWS, stored([0, -1, 0, 0])),
+    "a fraction": resize(1, 1, 1.5, 1.5, mode="linear"),
+    "channels": resize(1, 2, 1, 1, **NEAREST),
+    "rounding": resize(1, 1, 2, 2),
+    "cubic": resize(1, 1, 2, 2, mode="cubic"),
     "a new version": node("Transpose", ROWS, opset=25),
     "int32": node("Add", np.int32([1, 2]), np.int32([3, 4])),
 }
@@ -64,7 +69,6 @@ REFUSED = {
     "a dynamic Reshape": (node("Reshape", ROWS, stored([-1]), is_dynamic=True), "--static"),
     "varying axes": (node("ReduceSum", ROWS, np.array([1])), "'axes' is a constant"),
     "varying pads": (node("Pad", ROWS, np.array([1, 1, 1, 1])), "'pads' is a constant"),
-    "cropping": (node("Pad", ROWS, stored([0, -1, 0, 0])), "does not crop"),
     "varying positions": (node("GatherND", ROWS, np.array([[1]])), "'indices' is a constant"),
     "varying statistics": (
         node("BatchNormalization", IMAGE, CHANNELS, CHANNELS, normal(3), CHANNELS),
@@ -72,10 +76,6 @@ REFUSED = {
     ),
     "a vector": (node("MatMul", ROWS, normal(8)), "a matrix and a vector"),
     "indices": (node("MaxPool", IMAGE, outputs=2, kernel_shape=[2, 2]), "only its first output"),
-    "a fraction": (resize(1, 1, 1.5, 1.5, mode="linear"), "whole factors"),
-    "channels": (resize(1, 2, 1, 1, **NEAREST), "last two axes"),
-    "rounding": (resize(1, 1, 2, 2), "coordinates"),
-    "cubic": (resize(1, 1, 2, 2, mode="cubic"), "cubic"),
 }
 
 

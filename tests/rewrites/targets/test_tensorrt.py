@@ -61,7 +61,6 @@ REFUSED = {
         "half_pixel_symmetric",
     ),
     "antialias": (resize(1, 1, 0.5, 0.5, mode="linear", antialias=1), "antialias"),
-    "tricubic": (resize(1, 2, 2, 2, mode="cubic"), "last two cubically"),
     "aspect ratio": (
         node(
             "Resize", IMAGE, None, None, stored([2, 3, 4, 4]), keep_aspect_ratio_policy="not_larger"
@@ -90,6 +89,12 @@ def test_lowered(case):
 def test_refused(case):
     (model, _), cause = case
     assert_refused("tensorrt", model, cause)
+
+
+def test_cubic_interpolation_of_three_axes():
+    model, _ = resize(1, 2, 2, 2, mode="cubic")
+    (finding,) = opwright.check(model, "tensorrt").findings
+    assert "last two cubically" in finding.cause
 
 
 def test_indices_that_nothing_reads_are_dropped():

@@ -16,6 +16,8 @@ from opwright.rewrites.targets.quirks import (
 )
 from opwright.rewrites.targets.runtimes.webgpu.contrib import FORMS
 
+_LAST_OPSET_WITH_CAST = 27
+
 
 def _wraps_after_cropping(node: ir.Node) -> bool:
     pads = constant_of(input_at(node, 1))
@@ -34,6 +36,12 @@ QUIRKS = (
         ("AveragePool",),
         lambda node: is_dilated(node) and "SAME" in str(attribute_of(node, "auto_pad")),
         Objection("onnxruntime's auto_pad ignores dilations"),
+    ),
+    Quirk(
+        ("CastLike",),
+        lambda node, facts: facts.opset > _LAST_OPSET_WITH_CAST,
+        Objection("WebGPU has no kernel for the Cast that it stands for at this opset"),
+        reads_facts=True,
     ),
     Quirk(("Pad",), _wraps_after_cropping, Objection("WebGPU wraps around what it has cropped")),
 )
