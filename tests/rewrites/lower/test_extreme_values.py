@@ -206,10 +206,8 @@ QUANTIZED = "ConvInteger MatMulInteger QLinearConv QLinearMatMul QuantizeLinear"
 def test_every_body_and_every_rule_is_accounted_for():
     schemas = onnx.defs.get_all_schemas()
     with_body = {s.name for s in schemas if s.has_function or s.has_context_dependent_function}
-    # Merging axes writes the same op again.
-    rules = [
-        rule for rule in all_rules() if rule.stage is Stage.LOWER and rule.name != "merge-axes"
-    ]
+    same_op_again = ("merge-axes", "store-known-inputs")
+    rules = [r for r in all_rules() if r.stage is Stage.LOWER and r.name not in same_op_again]
     roots = {root for rule in rules for root in rule.roots}
     listed = {*CASES, *f"{TESTED_BELOW} {WITHOUT_ARITHMETIC} {PRODUCTS} {QUANTIZED}".split()}
     assert (with_body | roots) & {schema.name for schema in schemas} <= listed
