@@ -194,7 +194,7 @@ WITHOUT_ARITHMETIC = """Bernoulli BlackmanWindow Cast CastLike CenterCropPad Com
     Pad Pow Reshape Resize Scan SequenceMap Shape Size SpaceToDepth Split TensorScatter TopK Trilu
     Unpack Unsqueeze Where Xor OptionalGetElement OptionalHasElement GRU LSTM RNN
     ConcatFromSequence SequenceAt SequenceLength SplitToSequence ArgMax ArgMin MaxPool Slice
-    Concat ConstantOfShape Expand Scatter Tile Squeeze Transpose"""
+    Concat ConstantOfShape Expand Scatter Tile Squeeze Transpose Unique"""
 # These are sums of products, which overflow in the kernels too. They have tests of their own.
 PRODUCTS = """AffineGrid Attention CausalConvWithState Conv ConvTranspose DequantizeLinear
     FlexAttention GroupedMatMul LinearAttention MatMul ReduceSum

@@ -23,11 +23,10 @@ def run_on_openvino(model, feeds):
 
 
 def is_representable(case):
-    """Not sequences, float64, or a Unique of nothing, on which OpenVINO crashes."""
+    """Not sequences or float64."""
     graph = onnx.load(case / "model.onnx").graph
     types = {each.type.tensor_type.elem_type for each in graph.output}
-    is_plain = not types & {onnx.TensorProto.UNDEFINED, onnx.TensorProto.DOUBLE}
-    return is_plain and case.name != "tf2onnx_safe_embedding_lookup_sparse_mean"
+    return not types & {onnx.TensorProto.UNDEFINED, onnx.TensorProto.DOUBLE}
 
 
 @pytest.mark.parametrize(
@@ -55,5 +54,12 @@ def integers(dtype, lowest, *shape):
 )
 def test_sums_that_float32_cannot_hold_stay_exact(op, inputs):
     model, feeds = node(op, *inputs)
+    result = opwright.rewrite(model, "openvino", verify=False)
+    assert_same(run_on_openvino(result.to_proto(), feeds), run_stock(model, feeds))
+
+
+@pytest.mark.parametrize("values", [[], [[]], [5], [[3, -1, 3], [0, 2, 0]]], ids=str)
+def test_unique_of_any_length(values):
+    model, feeds = node("Unique", np.array(values, np.int64), outputs=4, is_dynamic=True)
     result = opwright.rewrite(model, "openvino", verify=False)
     assert_same(run_on_openvino(result.to_proto(), feeds), run_stock(model, feeds))

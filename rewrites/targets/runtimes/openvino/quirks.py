@@ -18,6 +18,8 @@ from opwright.rewrites.targets.quirks import (
     attribute_of,
     gives_causal_scores,
     input_at,
+    is_empty,
+    is_static,
     limit,
     rank_of,
     size_at,
@@ -91,6 +93,12 @@ def _has_blocks_but_no_zero_point(node: ir.Node) -> bool:
     return bool(attribute_of(node, "block_size")) and input_at(node, 2) is None
 
 
+def _may_have_no_elements_to_compare(node: ir.Node) -> bool:
+    x = node.inputs[0]
+    is_by_element = "axis" not in node.attributes or rank_of(x) == 1
+    return is_by_element and (is_empty(x) or not is_static(x))
+
+
 QUIRKS = (
     contrib_forms.other_forms("OpenVINO", FORMS),
     limit(
@@ -112,6 +120,11 @@ QUIRKS = (
         "QuantizeLinear",
         "OpenVINO quantizes by blocks only with a zero point",
         _has_blocks_but_no_zero_point,
+    ),
+    Quirk(
+        ("Unique",),
+        _may_have_no_elements_to_compare,
+        wrong_result("OpenVINO's Unique crashes or gives a wrong shape if its input is empty"),
     ),
     Quirk(
         ("ConvInteger", "MatMulInteger"),
