@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import onnx_ir as ir
 
 from opwright.graph.builder import Decline, Value
@@ -83,3 +84,25 @@ def is_size_of(value: Value, tensor: Value, axis: int) -> bool:
     if gather is None or source is None or source.attributes or source.inputs[0] is not tensor:
         return False
     return integer_in(gather.inputs[1]) in (axis, axis - len(shape), axis + len(shape))
+
+
+def same_grid(first: ir.Node, second: ir.Node) -> bool:
+    """Whether two QDQ nodes have the same scale and zero point."""
+
+    def are_same(left: Value | None, right: Value | None) -> bool:
+        if left is right or left is None or right is None:
+            return left is right
+        one, other = left.const_value, right.const_value
+        return one is not None and other is not None and np.array_equal(one.numpy(), other.numpy())
+
+    return all(map(are_same, (*first.inputs, None)[1:3], (*second.inputs, None)[1:3]))
+
+
+def unquantized(value: Value | None) -> Value | None:
+    """The int32 tensor behind `value`, if a QuantizeLinear only narrows its type."""
+    quantize = made_by(value, "QuantizeLinear")
+    cast = quantize and made_by(quantize.inputs[0], "Cast")
+    if quantize is None or cast is None or element_type(cast.inputs[0]) != dtypes.INT32:
+        return None
+    scale, zero = (constant_of(each, 1) for each in (*quantize.inputs, None)[1:3])
+    return cast.inputs[0] if scale == 1 and zero == 0 else None

@@ -6,17 +6,17 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from opwright.graph.facts import Facts, import_opsets
+from opwright.graph.patterns.census import Census
 from opwright.graph.schemas import NEWEST_OPSET, OLDEST_OPSET
 from opwright.models.errors import InputError
-from opwright.models.graphs import all_nodes, op_name, stored_tensors
+from opwright.models.graphs import all_nodes, op_name
 from opwright.rewrites import opsets, stored_bodies
 from opwright.rewrites.engine.discovery import all_rules
 from opwright.rewrites.engine.driver import Driver
 from opwright.rewrites.engine.log import Log
-from opwright.rewrites.engine.rule import GraphPass, Stage, users_rules
+from opwright.rewrites.engine.rule import GraphPass, Stage
 from opwright.rewrites.fuse.attention.logits import SOFTMAX_OP
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
-from opwright.rewrites.fuse.linear.products import SMALLEST_SIDE
 from opwright.rewrites.fuse.padding.packing import skip_padded_rows
 from opwright.rewrites.lower.standard.quantize import dequantize_weights_too
 from opwright.rewrites.recognize.aten.quantized import QUANTIZING_OPS
@@ -43,6 +43,14 @@ def _folds(driver: Driver) -> bool:
     return driver.folds
 
 
+def _may_lack_steps(driver: Driver) -> bool:
+    target, facts = driver.target, driver.facts
+    if target.runs_our_kernels:
+        return False
+    erfs = (node for node in all_nodes(facts.model) if node.op_type == "Erf")
+    return target.computes_in_float16 or any(target.objection(node, facts) for node in erfs)
+
+
 def _fuses(driver: Driver) -> bool:
     return driver.target.fuses
 
@@ -52,17 +60,11 @@ def _allows_16_bits(driver: Driver) -> bool:
 
 
 def _may_fuse_late(driver: Driver) -> bool:
-    """A sweep is spared in a model with no attention, no norm and no large weights."""
+    """A sweep is spared in a model where none of its rules can apply."""
     if not _fuses(driver):
         return False
-    model = driver.facts.model
-    ops = {op_name(node) for node in all_nodes(model)}
-    return (
-        any(rule.stage is Stage.FUSE_LATE for rule in users_rules.values())
-        or not ops.isdisjoint((ATTENTION_OP, SOFTMAX_OP, "ReduceMean"))
-        or any(op.endswith("Normalization") for op in ops)
-        or any(tensor.size >= SMALLEST_SIDE**2 for tensor in stored_tensors(model))
-    )
+    census = Census(driver.facts.model)
+    return any(rule.may_apply(census) for rule in all_rules() if rule.stage is Stage.FUSE_LATE)
 
 
 def _has_fused_attention(driver: Driver) -> bool:
@@ -81,6 +83,7 @@ PASSES = (
     Pass(Stage.PREPARE, _has_quantized_aten),
     Pass(Stage.RECOGNIZE),
     Pass(Stage.FOLD, _folds),
+    Pass(Stage.COMPOSE, _may_lack_steps),
     Pass(Stage.FUSE, _fuses),
     Pass(Stage.LOWER),
     # What a lowering wrote, attention above all, may be worth fusing too.
@@ -118,7 +121,7 @@ def rewrite_in_place(
     driver = Driver(Facts(model), target, skipped)
     driver.folds = static or target.needs_static_shapes
     opsets.rewrite_at_best_opset(driver, opset, lambda: _run_passes(driver))
-    inferred = inferred_annotations(model.graph) if driver.folds else {}
+    inferred = inferred_annotations(driver.facts) if driver.folds else {}
     driver.log.flaws = annotations.restore_repaired(driver.facts)
     for value, annotation in inferred.items():
         value.type, value.shape = annotation

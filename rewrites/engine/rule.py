@@ -11,6 +11,7 @@ import onnx_ir as ir
 from opwright.graph.builder import Builder, Value
 from opwright.graph.facts import Facts
 from opwright.graph.patterns import Match, Pattern
+from opwright.graph.patterns.census import Census
 from opwright.models.errors import DefinitionError
 from opwright.models.interpreter import NodeReference
 from opwright.ops.record import Op
@@ -28,6 +29,8 @@ class Stage(enum.Enum):
     """Always."""
     FOLD = "fold"
     """With --static: once the model is recognised, and then on all that a rule writes."""
+    COMPOSE = "compose"
+    """For a target that runs a whole op, such as Gelu, and not all of its spelled-out steps."""
     FUSE = "fuse"
     """With --fuse."""
     LOWER = "lower"
@@ -88,6 +91,13 @@ class Rule:
     reference: NodeReference | None = None
     """What a foreign node computes, in NumPy, so that the original model can be run."""
     order: Order = Order.USUAL
+    pattern: Pattern | None = None
+
+    def may_apply(self, census: Census) -> bool:
+        """False if the model lacks something that the rule needs."""
+        if self.pattern:
+            return self.pattern.may_match(census)
+        return ANY_OP in self.roots or census.has_any(self.roots)
 
 
 @dataclass(frozen=True)
@@ -136,7 +146,7 @@ def rule(
 
     def make(function: Any) -> Rule:
         apply = _on_matches(pattern, function) if pattern else function
-        made = Rule(*_name_and_summary(function), stage, names, apply, reference, order)
+        made = Rule(*_name_and_summary(function), stage, names, apply, reference, order, pattern)
         return known_if_users(made, function.__module__)
 
     return make

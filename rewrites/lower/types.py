@@ -16,6 +16,7 @@ from opwright.models import dtypes
 from opwright.models.dtypes import DType
 from opwright.models.graphs import element_type, subgraphs, to_array, to_tensor
 from opwright.rewrites.engine.rule import ANY_OP, Order, Replacement, Site, Stage, rule
+from opwright.rewrites.lower.standard.casts import converted
 
 # The dtype that each of a schema's type variables has, or is to have.
 Binding: TypeAlias = Mapping[str, DType]
@@ -35,8 +36,8 @@ _TYPE_BOUND = frozenset(
 # These only copy values or test them for equality, so any type that keeps them distinct will do.
 _MOVING = frozenset(
     """CenterCropPad Compress Concat ConstantOfShape DepthToSpace Equal Expand EyeLike Flatten
-    Gather GatherElements GatherND NonZero OneHot Pad Reshape ReverseSequence Shape Size Slice
-    SpaceToDepth Split Squeeze TensorScatter Tile Transpose Trilu Unsqueeze Where""".split()
+    Gather GatherElements GatherND Identity NonZero OneHot Pad Reshape ReverseSequence Shape Size
+    Slice SpaceToDepth Split Squeeze TensorScatter Tile Transpose Trilu Unsqueeze Where""".split()
 )
 _SCATTERING = frozenset(["Scatter", "ScatterElements", "ScatterND"])
 # These compare magnitudes, so the type must represent each value exactly.
@@ -80,7 +81,7 @@ def widen_integers(g: Site, node: ir.Node) -> Replacement:
     schema, binding = _binding(g, node)
     if schema is None or node.op_type in ("DequantizeLinear", "QuantizeLinear"):
         return None
-    choices = [[dtype, *_carriers(node, schema, name, dtype)] for name, dtype in binding.items()]
+    choices = [[dtype, *_carriers(g, node, schema, name, dtype)] for name, dtype in binding.items()]
     plans = [dict(zip(binding, each, strict=True)) for each in itertools.product(*choices)]
     return _first_legal(g, node, schema, binding, plans[1:])
 
@@ -116,7 +117,9 @@ def _binding(g: Site, node: ir.Node) -> tuple[OpSchema | None, Binding]:
     return schema, {name: dtype for name, dtype in binding.items() if name in read or is_chosen}
 
 
-def _carriers(node: ir.Node, schema: OpSchema, variable: str, dtype: DType) -> Iterator[DType]:
+def _carriers(
+    g: Site, node: ir.Node, schema: OpSchema, variable: str, dtype: DType
+) -> Iterator[DType]:
     if dtype in _HALVES:
         yield dtypes.FLOAT32
     if dtype.kind not in "biu":
@@ -125,7 +128,7 @@ def _carriers(node: ir.Node, schema: OpSchema, variable: str, dtype: DType) -> I
     is_moved = node.op_type in _MOVING or (node.op_type in _SCATTERING and reduction == "none")
     is_only_read = all(each.type_str != variable for each in schema.outputs)
     for carrier in _CARRIERS:
-        if carrier == dtype or not _holds(carrier, dtype):
+        if carrier == dtype or not _holds(g, carrier, dtype):
             continue
         is_integer = carrier.kind in "iu"
         if (
@@ -139,9 +142,10 @@ def _carriers(node: ir.Node, schema: OpSchema, variable: str, dtype: DType) -> I
         yield dtypes.INT64  # the casts there and back keep every bit
 
 
-def _holds(carrier: DType, dtype: DType) -> bool:
+def _holds(g: Site, carrier: DType, dtype: DType) -> bool:
     if carrier.kind == "f":
-        return bool(8 * dtype.itemsize <= np.finfo(carrier).nmant)
+        actual = dtypes.FLOAT16 if g.target.computes_in_float16 else carrier
+        return bool(8 * dtype.itemsize <= np.finfo(actual).nmant)
     return bool(np.can_cast(dtype, carrier))
 
 
@@ -153,7 +157,7 @@ def _first_legal(
         results = _retyped(g, node, schema, binding, plan)
         needed = (each for each in g.nodes if any(v.uses() or v in results for v in each.outputs))
         objections = (g.target.objection(each, g.facts) for each in needed)
-        if all(each is None or each.runs for each in objections):
+        if all(each is None or each.runs or each.only_rule for each in objections):
             return results
         removal.discard(g.nodes)
         g.nodes.clear()
@@ -178,13 +182,16 @@ def _retyped(
         dtype = element_type(old) if old.name else None
         if old.name and dtype is None:
             raise Decline(f"the dtype of {old.name!r} is unknown")
-        results.append(None if dtype is None else g.cast(_clamped(g, node, new, dtype), dtype))
+        may_wrap = node.op_type not in _MOVING | _ORDERING
+        results.append(
+            None if dtype is None else converted(g, _clamped(g, node, new, dtype), dtype, may_wrap)
+        )
     return results
 
 
 def _converted(g: Site, node: ir.Node, value: Value, dtype: DType) -> Value:
     if g.dtype(value).itemsize <= dtype.itemsize:
-        return g.cast(value, dtype)
+        return converted(g, value, dtype)
     if (cast := made_by(value, "Cast")) is not None and element_type(cast.inputs[0]) == dtype:
         return cast.inputs[0] or value
     if (known := g.constant(value)) is not None and dtype.kind in "iu":

@@ -6,13 +6,13 @@ from typing import Any, cast
 
 import onnx_ir as ir
 
-from opwright.graph import schemas
+from opwright.graph import removal, schemas
 from opwright.graph.builder import Builder, Decline, NeedsOpset
 from opwright.graph.facts import Facts
 from opwright.models.errors import IllegalModelError, InputError
 from opwright.models.graphs import op_name
 from opwright.rewrites.engine.driver import Driver
-from opwright.rewrites.engine.rule import Stage
+from opwright.rewrites.engine.rule import Site, Stage
 from opwright.rewrites.opsets import attention, moving, negatives
 from opwright.rewrites.targets import Target
 from opwright.rewrites.targets.objections import Objection
@@ -173,6 +173,19 @@ def older_opset_that_runs(node: ir.Node, target: Target, facts: Facts) -> int | 
             if not target.objection(node, facts):
                 return opset
     return None
+
+
+def runs_at_opset(write: Callable[[Builder], object], opset: int, site: Site) -> bool:
+    """Whether the target would take the nodes that `write` gives, were the model to go that far."""
+    if opset > site.target.opsets[-1]:
+        return False
+    g = Builder(site.facts, "")
+    with _stamped(site.facts.model, max(opset, site.opset)):
+        try:
+            write(g)
+            return not any(site.target.objection(node, site.facts) for node in g.nodes)
+        finally:
+            removal.discard(g.nodes)
 
 
 @contextlib.contextmanager

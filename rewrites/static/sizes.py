@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from opwright.graph.facts import is_tensor, shape_of
+from opwright.graph.facts import Facts, is_tensor, shape_of
 from opwright.models.errors import InputError
 from opwright.models.graphs import required_inputs
 from opwright.models.inputs import check_shape, is_fixed
@@ -85,12 +85,16 @@ def _pinned(dim: Dim, axes: Mapping[str, int]) -> Dim:
     return total
 
 
-def inferred_annotations(graph: ir.Graph) -> dict[ir.Value, tuple[ir.TypeProtocol, ir.Shape]]:
+def inferred_annotations(facts: Facts) -> dict[ir.Value, tuple[ir.TypeProtocol, ir.Shape]]:
     """What to declare of each computed tensor, since a runtime's own inference may know less."""
-    return {
-        value: (value.type, ir.Shape([dim if isinstance(dim, int) else None for dim in shape]))
-        for node in graph.all_nodes()
-        for value in node.outputs
-        if value.name and (node.op_type != "Constant" or value.is_graph_output())
-        if isinstance(value.type, ir.TensorType) and (shape := shape_of(value)) is not None
-    }
+    found: dict[ir.Value, tuple[ir.TypeProtocol, ir.Shape]] = {}
+    for node in facts.model.graph.all_nodes():
+        for value in node.outputs:
+            shape, is_output = shape_of(value), value.is_graph_output()
+            if shape is None or not value.name or not isinstance(value.type, ir.TensorType):
+                continue
+            sizes = ir.Shape([dim if isinstance(dim, int) else None for dim in shape])
+            # What the file promises of an output whose size the data decide stands.
+            if sizes.is_static() if is_output else node.op_type != "Constant":
+                found[value] = value.type, sizes
+    return found

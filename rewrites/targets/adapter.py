@@ -63,6 +63,8 @@ class Adapter:
     """The relative error of a float32 result, if it computes in fewer bits."""
     has_float64: bool = True
     """False if it takes float64 and computes it as float32."""
+    computes_in_float16: bool = False
+    """Whether it rounds every float32 value to float16."""
     prepare_probe: Callable[[onnx.ModelProto], onnx.ModelProto] | None = None
     """Gives a changed copy of each probe, if it takes no model of one bare node."""
     excuses: Callable[[ir.Node, Facts], bool] | None = None

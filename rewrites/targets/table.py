@@ -50,6 +50,8 @@ class Table:
             return None
         if missing := self._missing(node, facts):
             reason = f"{self.name} has no kernel {missing}"
+        elif self.needs_static_shapes and _makes_a_size_vary(node):
+            reason = f"{self.name} needs static shapes, and that of its result varies"
         elif self.adapter and (limit := self.adapter.quirk_of(node, facts, True, self.faults)):
             reason = limit.reason
         else:
@@ -83,6 +85,16 @@ class Table:
             if not missing_kernel([kernel], schema, opset, signature)
         ]
         return f"for it {unmet[0]}" if all(unmet) else None
+
+
+def _makes_a_size_vary(node: ir.Node) -> bool:
+    """Only the first such node is blamed, and not those that follow it."""
+
+    def are_static(values: Sequence[ir.Value | None]) -> bool:
+        tensors = (each for each in values if each is not None and each.name and is_tensor(each))
+        return all(each.shape is not None and each.shape.is_static() for each in tensors)
+
+    return not are_static(node.outputs) and are_static(node.inputs)
 
 
 def _foreign_type(kernel: Kernel, node: ir.Node, is_foreign: bool) -> str | None:

@@ -87,6 +87,10 @@ class Target:
         return any(runtime.needs_static_shapes for runtime in self.runtimes)
 
     @property
+    def computes_in_float16(self) -> bool:
+        return any(each.adapter and each.adapter.computes_in_float16 for each in self.runtimes)
+
+    @property
     def opsets(self) -> range:
         spans = [runtime.opsets for runtime in self.runtimes]
         return range(max(span.start for span in spans), min(span.stop for span in spans))

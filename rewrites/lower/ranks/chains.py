@@ -37,6 +37,7 @@ _MERGED_FORMS: dict[str, Callable[..., list[Merged]]] = {
     "Transpose": layout.transpose,
     "Unsqueeze": layout.unsqueeze,
 }
+_RESHAPING = ("Flatten", "Identity", "Reshape", "Shape", "Squeeze", "Unsqueeze")
 _ANY_SIZE = 2**31
 
 
@@ -58,6 +59,22 @@ def merge_axes(g: Site, node: ir.Node) -> Replacement:
             raise Decline(f"too few axes of {describe(each)} can be merged")
         merged.update(zip(each.outputs, results, strict=True))
     return [reshaped(g, *merged[value]) for value in node.outputs]
+
+
+@rule(Stage.LOWER, *_MERGED_FORMS, order=Order.LAST)
+def merge_axes_of_one_node(g: Site, node: ir.Node) -> Replacement:
+    """Merge the axes of a node that the target runs only below its highest rank."""
+
+    def has_every_axis(node: ir.Node) -> bool:
+        values = filter(None, (*node.inputs, *node.outputs))
+        return any(len(g.shape(each) or ()) == g.target.highest_rank for each in values)
+
+    if node.op_type in _RESHAPING or not has_every_axis(node):
+        return None
+    inputs = [unmerged(g, value) for value in node.inputs if value is not None]
+    results = [reshaped(g, *each) for each in _MERGED_FORMS[node.op_type](g, node, *inputs)]
+    is_in_vain = any(has_every_axis(each) for each in g.nodes if each.op_type == node.op_type)
+    return None if is_in_vain else results
 
 
 def _chain_before(g: Site, last: ir.Node) -> list[ir.Node]:

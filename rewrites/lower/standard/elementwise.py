@@ -25,7 +25,7 @@ def log1p_as_primitives(g: Site, node: ir.Node) -> Replacement:
     # log(1 + x) = 2 atanh(s), where s = x / (2 + x)
     divisor = g.Add(x, 2)
     s = g.Div(x, divisor)
-    series = _polynomial(g, g.Mul(s, s), [2 / (2 * power + 1) for power in range(terms)])
+    series = polynomial(g, g.Mul(s, s), [2 / (2 * power + 1) for power in range(terms)])
     near_zero = g.Mul(x, g.Div(series, divisor))
     result = g.Where(g.Greater(g.Abs(x), 0.25), g.Log(g.Add(x, 1)), near_zero)
     return g.cast(result, g.dtype(given))
@@ -40,12 +40,12 @@ def expm1_as_primitives(g: Site, node: ir.Node) -> Replacement:
 def expm1(g: Builder, given: Value) -> Value:
     x = widened(g, given)
     terms = 15 if g.dtype(x) == dtypes.FLOAT64 else 8
-    series = _polynomial(g, x, [1 / math.factorial(power + 1) for power in range(terms)])
+    series = polynomial(g, x, [1 / math.factorial(power + 1) for power in range(terms)])
     result = g.Where(g.Greater(g.Abs(x), 0.5), g.Sub(g.Exp(x), 1), g.Mul(x, series))
     return g.cast(result, g.dtype(given))
 
 
-def _polynomial(g: Builder, x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(g: Builder, x: Value, coefficients: Sequence[float]) -> Value:
     """The constant term comes first."""
     result: ValueLike = coefficients[-1]
     for coefficient in coefficients[-2::-1]:

@@ -11,8 +11,9 @@ from opwright.graph import gelu
 from opwright.graph.builder import Decline, ValueLike
 from opwright.graph.matching import operands
 from opwright.models import dtypes
-from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.engine.rule import Order, Replacement, Site, Stage, rule
 from opwright.rewrites.lower.reading import widened
+from opwright.rewrites.lower.standard.elementwise import polynomial
 
 
 def _reference(node: ir.Node, inputs: Sequence[Any]) -> list[Any]:
@@ -30,6 +31,24 @@ def gelu_as_primitives(g: Site, node: ir.Node) -> Replacement:
     if (form := node.attributes.get_string("approximate", "none")) not in gelu.FORMS:
         raise Decline(f"its approximation is {form!r}")
     return gelu.write_primitives(g, operands(node, 1)[0], form)
+
+
+@rule(Stage.LOWER, "Erf", order=Order.FIRST)
+def erf_as_tanh(g: Site, node: ir.Node) -> Replacement:
+    """Write Erf as the Tanh of a polynomial, which keeps its digits in float16 arithmetic."""
+    (given,) = operands(node, 1)
+    if not g.target.computes_in_float16 or g.dtype(given) not in (dtypes.FLOAT16, dtypes.FLOAT32):
+        return None
+    # A least-squares fit of atanh(erf(x)) / x, weighted by its effect on the result.
+    end, points = 4, np.linspace(0.01, 4, 400)
+    erf = np.array([math.erf(each) for each in points])
+    weights = points * (1 - erf**2)
+    terms = np.polynomial.polynomial.polyfit(
+        (points / end) ** 2, np.arctanh(erf) / points, 6, w=weights
+    )
+    x = g.Clip(widened(g, given), -end, end)
+    series = polynomial(g, g.Mul(g.Mul(x, x), 1 / end**2), terms.tolist())
+    return g.cast(g.Tanh(g.Mul(x, series)), g.dtype(given))
 
 
 @rule(Stage.LOWER, "Erf", reference=_reference)

@@ -159,3 +159,13 @@ def global_pool_as_reduction(g: Site, node: ir.Node) -> Replacement:
     (x,) = operands(node, 1)
     op_type = "ReduceMax" if node.op_type == "GlobalMaxPool" else "ReduceMean"
     return g.multi(op_type, 1, x, list(range(2, g.rank(x)))) if g.rank(x) > 2 else x
+
+
+@rule(Stage.LOWER, "Cast", "Gather", "GatherND", order=Order.LAST)
+def copy_last_result(g: Site, node: ir.Node) -> Replacement:
+    """Copy a result with Max, for a target on which its node cannot end the model."""
+    objection = g.target.objection(node, g.facts)
+    if objection is None or objection.only_rule != copy_last_result.name:
+        return None
+    (inner,) = g.emit("", node.op_type, node.inputs, list(node.attributes.values()), 1)
+    return g.Max(inner, inner)

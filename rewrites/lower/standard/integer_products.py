@@ -24,7 +24,6 @@ from opwright.rewrites.lower.reading import optional_inputs, widened
 from opwright.rewrites.opsets import older_opset_that_runs
 
 _LARGEST_STEP = 255
-_WHOLE_FLOATS = 2**24
 # A longer sum of products may overflow the op's own int32.
 _DEEPEST_SUM = 2**31 // _LARGEST_STEP**2
 
@@ -70,9 +69,9 @@ def matmul_integer_in_floats(g: Site, node: ir.Node) -> Replacement:
     a_zero, b_zero = optional_inputs(node, 2, 4)
     if a_zero is not None and g.rank(a_zero) == 1 and not is_single(g, a_zero):
         a_zero = g.Unsqueeze(a_zero, [1])  # one for each row
-    weights = _centred(g, b, b_zero)
+    weights = centred(g, b, b_zero)
     gain = _largest_gain(g, b, b_zero, (max(g.rank(b) - 2, 0),))
-    return _exact_product(g, _centred(g, a, a_zero), gain, lambda x: g.MatMul(x, weights))
+    return _exact_product(g, centred(g, a, a_zero), gain, lambda x: g.MatMul(x, weights))
 
 
 @rule(Stage.LOWER, "ConvInteger")
@@ -82,14 +81,14 @@ def conv_integer_in_floats(g: Site, node: ir.Node) -> Replacement:
     x_zero, kernel_zero = optional_inputs(node, 2, 4)
     rank, attributes = g.rank(kernels), attribute_values(node)
     kernel_zero = kernel_zero and along_axis(g, kernel_zero, 0, rank)
-    weights = _centred(g, kernels, kernel_zero)
+    weights = centred(g, kernels, kernel_zero)
     gain = _largest_gain(g, kernels, kernel_zero, tuple(range(1, rank)))
     return _exact_product(
-        g, _centred(g, x, x_zero), gain, lambda part: g.Conv(part, weights, **attributes)
+        g, centred(g, x, x_zero), gain, lambda part: g.Conv(part, weights, **attributes)
     )
 
 
-def _centred(g: Site, x: Value, zero: Value | None) -> Value:
+def centred(g: Site, x: Value, zero: Value | None) -> Value:
     return as_float(g, x) if zero is None else g.Sub(as_float(g, x), as_float(g, zero))
 
 
@@ -124,9 +123,10 @@ def _exact_product(
     g: Site, x: Value, gain: int, multiply: Callable[[Value], Value], bound: int = _LARGEST_STEP
 ) -> Value:
     """float32 holds whole numbers up to 2**24. If a sum may pass that, x goes digit by digit."""
-    largest_digit = _WHOLE_FLOATS // max(gain, 1)
+    floats, whole = ("float16", 2**11) if g.target.computes_in_float16 else ("float32", 2**24)
+    largest_digit = whole // max(gain, 1)
     if largest_digit < 1:
-        raise Decline("its sums are too long to be exact in float32")
+        raise Decline(f"its sums are too long to be exact in {floats}")
     base = 1 << (largest_digit + 1).bit_length() - 1
 
     def product(rest: Value, largest: int) -> Value:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opwright.graph.builder import Decline, Value
-from opwright.graph.matching import made_by, operands
+from opwright.graph.matching import made_by, operands, same_grid
 from opwright.models import dtypes
 from opwright.models.dtypes import Array, DType
 from opwright.models.graphs import attribute_values, op_name
@@ -24,6 +24,7 @@ from opwright.rewrites.lower.quantization import (
     lazy_constant,
 )
 from opwright.rewrites.lower.reading import count_to
+from opwright.rewrites.lower.standard.casts import by_way_of_int32
 from opwright.rewrites.opsets import older_opset_that_runs
 
 _INT8, _UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
@@ -41,6 +42,16 @@ def quantize_after_moving(g: Site, node: ir.Node) -> Replacement:
     if source is None or not _commutes(g, source, node):
         return None
     return _copy(g, source, _copy(g, node, source.inputs[0], *node.inputs[1:]), *source.inputs[1:])
+
+
+@rule(Stage.LOWER, *_MOVING, order=Order.LAST)
+def move_between_qdq(g: Site, node: ir.Node) -> Replacement:
+    """Reshape or pool quantized values between a QDQ pair of their own grid."""
+    source = made_by(node.inputs[0], "QuantizeLinear")
+    if source is None or not _commutes(g, source, node):
+        return None
+    floats = g.DequantizeLinear(node.inputs[0], *source.inputs[1:])
+    return _copy(g, source, _copy(g, node, floats, *node.inputs[1:]), *source.inputs[1:])
 
 
 @rule(Stage.LOWER, *_MOVING, order=Order.LATE)
@@ -94,6 +105,7 @@ def dequantize_as_arithmetic(g: Site, node: ir.Node) -> Replacement:
         return None  # which keeps the weights small and the model's QDQ pairs whole
     if g.dtype(scale) not in dtypes.FLOATS:
         raise Decline(f"its scale is {g.dtype(scale)}")
+    _require_exact_floats(g, x)
     source = made_by(x, "QuantizeLinear")
     if source is not None and g.target.objection(source, g.facts):
         steps = _rounded(g, source)
@@ -139,6 +151,7 @@ def quantize_as_arithmetic(g: Site, node: ir.Node) -> Replacement:
         return None
     if _goes_with_its_readers(g, node):
         return None
+    _require_exact_floats(g, y)
     return _to_integers(g, _rounded(g, node), g.dtype(y))
 
 
@@ -165,6 +178,12 @@ def count_padding_after_pooling(g: Site, node: ir.Node) -> Replacement:
     sizes = (g.size(x, axis) for axis in range(2, g.rank(x)))
     ones = g.Expand(g.const(1, g.dtype(x)), g.Concat([1, 1], *sizes, axis=0))
     return g.Mul(means, _copy(g, node, ones)) if _is_accepted(g, means) else None
+
+
+def _require_exact_floats(g: Site, integers: Value) -> None:
+    is_wide = g.dtype(integers).itemsize > 1 and integers.const_value is None
+    if is_wide and g.target.computes_in_float16:
+        raise Decline(f"float16 does not hold every {g.dtype(integers)}")
 
 
 def _scaled(g: Site, node: ir.Node, steps: Value) -> Value:
@@ -212,17 +231,7 @@ def _zero_points(g: Site, node: ir.Node) -> Array | None:
 def _paired_quantizer(node: ir.Node) -> ir.Node | None:
     """The QuantizeLinear before a DequantizeLinear, if the two have the same grid."""
     source = made_by(node.inputs[0], "QuantizeLinear")
-    if source is None:
-        return None
-    same_grid = all(map(_is_same, grid_at(source, 1), grid_at(node, 1)))
-    return source if same_grid else None
-
-
-def _is_same(first: Value | None, second: Value | None) -> bool:
-    if first is second or first is None or second is None:
-        return first is second
-    left, right = first.const_value, second.const_value
-    return left is not None and right is not None and np.array_equal(left.numpy(), right.numpy())
+    return source if source and same_grid(source, node) else None
 
 
 def _commutes(g: Site, quantize: ir.Node, mover: ir.Node) -> bool:
@@ -257,6 +266,8 @@ def _to_integers(g: Site, whole: Value, dtype: DType) -> Value:
         return integers
     if _is_accepted(g, integers := g.QuantizeLinear(whole, np.float32(1), g.const(0, dtype))):
         return integers
+    if (detour := by_way_of_int32(g, whole, dtype, may_wrap=False)) is not None:
+        return detour
     raise Decline(f"{g.target.name} has no other way to make {dtype}")
 
 

@@ -147,9 +147,14 @@ def quantize_per_tensor(
     inverse, limits = reciprocal(g, scale), np.iinfo(storage)
     # For 8 bits PyTorch uses a fused multiply-add, whose product only float64 can hold.
     is_fused = storage != dtypes.INT32 and not _is_fusion_harmless(g, inverse, zero_point)
+    nan_level = limits.min if storage == dtypes.INT32 else limits.max
+    if g.target.computes_in_float16 and (zero := g.constant(zero_point)) is not None:
+        # Only whether the zero point is odd decides a tie. The rest would cost float16 its digits.
+        odd = int(zero) % 2
+        levels = g.Add(g.Round(g.Add(g.Mul(x, inverse), odd)), int(zero) - odd)
+        return saturate(g, levels, storage, nan_level)
     wide = dtypes.FLOAT64 if is_fused else dtypes.FLOAT32
     levels = g.Add(g.Mul(g.cast(x, wide), g.cast(inverse, wide)), g.cast(zero_point, wide))
-    nan_level = limits.min if storage == dtypes.INT32 else limits.max
     return saturate(g, g.Round(g.cast(levels, dtypes.FLOAT32)), storage, nan_level)
 
 

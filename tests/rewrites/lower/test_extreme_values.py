@@ -187,9 +187,12 @@ CASES = {
     "Swish": case(each, lambda x: x * sigmoid(x), floor=1),
     "ThresholdedRelu": case(each, lambda x: np.where(x > 1, x, 0)),
 }
+# Its argument is only clipped, which tests/rewrites/targets/test_qnn.py covers.
+CLIPPED = "Exp"
 TESTED_BELOW = "DynamicQuantizeLinear Mod Range"
 # These move, convert or choose values, or take none that can be extreme.
-WITHOUT_ARITHMETIC = """Bernoulli BlackmanWindow Cast CastLike CenterCropPad Compress DepthToSpace
+WITHOUT_ARITHMETIC = """Equal GatherElements Loop ReverseSequence
+    Bernoulli BlackmanWindow Cast CastLike CenterCropPad Compress DepthToSpace
     Dropout Flatten Gather GatherND GlobalMaxPool HammingWindow HannWindow Hardmax Identity Or Pack
     Pad Pow Reshape Resize Scan SequenceMap Shape Size SpaceToDepth Split TensorScatter TopK Trilu
     Unpack Unsqueeze Where Xor OptionalGetElement OptionalHasElement GRU LSTM RNN
@@ -206,10 +209,14 @@ QUANTIZED = "ConvInteger MatMulInteger QLinearConv QLinearMatMul QuantizeLinear"
 def test_every_body_and_every_rule_is_accounted_for():
     schemas = onnx.defs.get_all_schemas()
     with_body = {s.name for s in schemas if s.has_function or s.has_context_dependent_function}
-    same_op_again = ("merge-axes", "store-known-inputs")
+    same_op_again = ("merge-axes", "merge-axes-of-one-node", "store-known-inputs")
     rules = [r for r in all_rules() if r.stage is Stage.LOWER and r.name not in same_op_again]
     roots = {root for rule in rules for root in rule.roots}
-    listed = {*CASES, *f"{TESTED_BELOW} {WITHOUT_ARITHMETIC} {PRODUCTS} {QUANTIZED}".split()}
+    listed = {
+        *CASES,
+        *f"{TESTED_BELOW} {WITHOUT_ARITHMETIC} {PRODUCTS} {QUANTIZED}".split(),
+        CLIPPED,
+    }
     assert (with_body | roots) & {schema.name for schema in schemas} <= listed
 
 

@@ -1,0 +1,1 @@
+"""Qualcomm's Hexagon NPU, through the QNN provider of onnxruntime."""
