@@ -150,6 +150,8 @@ class Trial:
                 target, process.version, f"{sets}; its random values were not compared"
             )
         detail = f"{sets}, with {describe_errors(worst)}"
+        if movement := sensitivity.relative_movement:
+            detail += f"; last-bit changes alone move the model by {movement:.2g} (relative RMS)"
         return TargetRun(target, process.version, detail, *map(finite, worst[:2]))
 
     def _in_16_bits(self) -> list[Sample]:
