@@ -26,3 +26,13 @@ def reverse_at_least_one(g: Site, node: ir.Node) -> Value | None:
     x, lengths = operands(node, 2)
     g.require_opset(12)
     return g.ReverseSequence(x, g.Max(lengths, 1), **attribute_values(node))
+
+
+@rule(Stage.LOWER, "MatMul", order=Order.FIRST)
+def separate_float64_product(g: Site, node: ir.Node) -> Value | None:
+    """Put copies around a float64 MatMul, so that it is not fused with its neighbours."""
+    objection = g.target.objection(node, g.facts)
+    if objection is None or objection.reason != old_faults.FLOAT64_FUSION.objection.reason:
+        return None
+    # onnxruntime would remove an Identity.
+    return g.Max(g.MatMul(*map(g.Max, operands(node, 2))))

@@ -41,14 +41,14 @@ def test_a_newer_version_of_an_unused_domain_is_dropped():
     assert [each.domain for each in proto.opset_import] == [""]
 
 
-@pytest.mark.parametrize("name", ["matmul-no-rows", "reverse-nothing"])
+@pytest.mark.parametrize("name", ["matmul-no-rows", "reverse-nothing", "float64-matmul-fusion"])
 def test_the_way_around_a_fault_gives_the_same_values(name):
     (example,) = (each.fault.example for each in OLD_FAULTS if each.fault.name == name)
     test = templates.from_text(example)
     feeds = node_tests.feeds_of(test.model, test.data_sets[0][0])
     result = opwright.rewrite(test.model, "onnxruntime@1.17", verify=False)
     assert result.report.changes
-    assert_same(run_stock(result, feeds), run_stock(test.model, feeds))
+    assert_same(run_stock(result, feeds), run_stock(test.model, feeds), 1e-12)
 
 
 @pytest.mark.slow

@@ -6,6 +6,8 @@ import onnx_ir as ir
 
 from opwright.graph.facts import constant_of
 from opwright.graph.matching import made_by
+from opwright.graph.removal import is_read
+from opwright.models.graphs import op_name
 from opwright.rewrites.targets.objections import Objection
 from opwright.rewrites.targets.quirks import (
     Fault,
@@ -30,6 +32,20 @@ def may_reverse_nothing(node: ir.Node) -> bool:
     return known is None or not (known > 0).all()
 
 
+def _is_fused_in_float64(node: ir.Node) -> bool:
+    if node.outputs[0].dtype != ir.DataType.DOUBLE:
+        return False
+    makers = (each.producer() for each in node.inputs if each)
+    around = (*filter(None, makers), *node.outputs[0].consumers())
+    return any(op_name(each) in ("Div", "Mul", "Transpose") for each in around)
+
+
+def _has_bits(count: int) -> Callable[[ir.Node], bool]:
+    return lambda node: (
+        count in (attribute_of(node, "bits"), attribute_of(node, "expert_weight_bits"))
+    )
+
+
 def _becomes_qlinear_matmul_21(node: ir.Node) -> bool:
     product = made_by(input_at(node, 0), "MatMul")
     opset = node.graph.opset_imports.get("", 0) if node.graph else 0
@@ -44,12 +60,22 @@ def _has(name: str) -> Callable[[ir.Node], bool]:
 def _fault(
     name: str, ops: str, applies: Callable[[ir.Node], bool], reason: str, opset: int, example: str
 ) -> Quirk:
-    header = f'<ir_version: {9 if opset <= 20 else 10}, opset_import: ["": {opset}]> g '
+    header = f'<ir_version: {9 if opset <= 20 else 10}, opset_import: ["": {opset}, "com.microsoft": 1]> g '
     objection = Objection(f"this release of onnxruntime {reason}")
     return Quirk(tuple(ops.split()), applies, objection, fault=Fault(name, header + example))
 
 
+_TOKENS = "(float[2,3,8] x, float[2,5,8] k, float[2,1,3,5] b) => (float[2,3,8] y)"
 _HEADS = "(float[1,1,2,4] q) => (float[1,1,2,4] y)"
+FLOAT64_FUSION = _fault(
+    "float64-matmul-fusion",
+    "MatMul",
+    _is_fused_in_float64,
+    "fuses a float64 MatMul with its neighbour into an op that takes only float32",
+    13,
+    "(double[2,3] x) => (double[2,2] y) <double s = {2}>"
+    "{t = Transpose(x) p = MatMul(x, t) y = Mul(p, s)}",
+)
 OLD_FAULTS = (
     _fault(
         "matmul-no-rows",
@@ -125,5 +151,74 @@ OLD_FAULTS = (
         23,
         "(float[1,1,2,4] q, float[1,2,1] c) => (float[1,1,2,4] y)"
         "{y = RotaryEmbedding<rotary_embedding_dim = 2>(q, c, c)}",
+    ),
+    FLOAT64_FUSION,
+    _fault(
+        "shared-attention-bias",
+        "com.microsoft::Attention com.microsoft::MultiHeadAttention",
+        lambda node: input_at(node, 5) is not None,
+        "does not broadcast the bias of attention",
+        13,
+        _TOKENS + '{y = com.microsoft.MultiHeadAttention<num_heads = 2>(x, k, k, "", "", b)}',
+    ),
+    _fault(
+        "causal-cross-attention",
+        "com.microsoft::MultiHeadAttention",
+        _has("unidirectional"),
+        "misplaces the causal mask",
+        13,
+        _TOKENS
+        + "{y = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(x, k, k)}",
+    ),
+    _fault(
+        "local-window",
+        "com.microsoft::GroupQueryAttention",
+        lambda node: (attribute_of(node, "local_window_size") or 0) > 0,
+        "takes a local window to be one key longer",
+        13,
+        "(float[1,4,8] x) => (float[1,4,8] y, float[1,1,4,8] k, float[1,1,4,8] v)"
+        "<int32[1] n = {3}, int32 t = {4}> {y, k, v = com.microsoft.GroupQueryAttention"
+        '<num_heads = 1, kv_num_heads = 1, local_window_size = 1>(x, x, x, "", "", n, t)}',
+    ),
+    *(
+        _fault(
+            f"{bits}-bit-products",
+            "com.microsoft::MatMulNBits",
+            _has_bits(bits),
+            f"has no products with {bits}-bit weights",
+            13,
+            "(float[1,32] x) => (float[1,2] y)"
+            f"<float[2] s = {{1, 2}}, uint8[2,1,{4 * bits}] w = {set(range(8 * bits))}>"
+            f"{{y = com.microsoft.MatMulNBits<K = 32, N = 2, bits = {bits}, block_size = 32>"
+            "(x, w, s)}",
+        )
+        for bits in (2, 8)
+    ),
+    _fault(
+        "2-bit-tables",
+        "com.microsoft::GatherBlockQuantized com.microsoft::QMoE",
+        _has_bits(2),
+        "has no 2-bit tables",
+        13,
+        "(uint8[2,8] w, int64[1] i, float[2,1] s) => (float[1,32] y)"
+        "{y = com.microsoft.GatherBlockQuantized<bits = 2, block_size = 32>(w, i, s)}",
+    ),
+    _fault(
+        "skip-norm-statistics",
+        "com.microsoft::SkipLayerNormalization com.microsoft::SkipSimplifiedLayerNormalization",
+        lambda node: any(map(is_read, node.outputs[1:3])),
+        "does not give the mean and the deviation",
+        13,
+        "(float[1,2,4] x, float[4] w) => (float[1,2,4] y, float[1,2,1] m)"
+        "{y, m = com.microsoft.SkipLayerNormalization(x, x, w)}",
+    ),
+    _fault(
+        "fused-hard-swish",
+        "com.microsoft::FusedConv",
+        lambda node: attribute_of(node, "activation") == "HardSwish",
+        "has no HardSwish in FusedConv",
+        13,
+        "(float[1,1,2,2] x) => (float[1,1,1,1] y)"
+        '{y = com.microsoft.FusedConv<activation = "HardSwish">(x, x)}',
     ),
 )
