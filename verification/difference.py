@@ -39,6 +39,8 @@ class Tolerance:
     """Whether float64 was allowed to be computed as float32."""
     rounded_to_16_bits: bool = False
     """Whether kernels were allowed to round float32 operands to 16 bits."""
+    runtime_rms: float | None = None
+    """The relative RMS error of a runtime that computes every float32 op in 16 bits."""
     one_step: bool = False
     """Whether the values are only a few nodes away from equal inputs."""
 
@@ -58,7 +60,9 @@ class Tolerance:
         return TOLERANCES.get(dtype, 0.0)
 
     def of_rms(self, dtype: DType) -> float:
-        return _ROUNDED_RMS if self.given is None and self._is_rounded(dtype) else self.of(dtype)
+        if self.given is None and self._is_rounded(dtype):
+            return self.runtime_rms or _ROUNDED_RMS
+        return self.of(dtype)
 
     def _is_rounded(self, dtype: DType) -> bool:
         return self.rounded_to_16_bits and dtype == dtypes.FLOAT32

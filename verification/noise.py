@@ -52,7 +52,7 @@ def with_noise(model: ir.Model, tolerance: Tolerance) -> ir.Model:
         value: dtype
         for graph in nested_graphs(noisy.graph)
         for node in graph
-        for value in _inexact_values(node)
+        for value in _inexact_values(node, tolerance)
         if value.name and is_tensor(value) and value.const_value is None
         if (dtype := element_type(value)) is not None and dtype in TOLERANCES
     }
@@ -69,10 +69,12 @@ def with_noise(model: ir.Model, tolerance: Tolerance) -> ir.Model:
     return noisy
 
 
-def _inexact_values(node: ir.Node) -> list[ir.Value]:
+def _inexact_values(node: ir.Node, tolerance: Tolerance) -> list[ir.Value]:
     if node.op_type in _MOVING or subgraphs(node):
         return []
     if node.op_type in _CORRECTLY_ROUNDED:
+        if tolerance.runtime_rms:
+            return list(node.outputs)
         return [value for value in node.outputs if value.dtype and value.dtype.bitwidth == 16]
     # The error of a sum is that of its terms, however small the sum itself turns out.
     terms = [] if node.op_type in _READING_MASKS else filter(None, node.inputs[:1])

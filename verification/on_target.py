@@ -122,7 +122,9 @@ class Trial:
         adapter, samples = process.adapter, self.samples
         tolerance = Tolerance(narrowed=not adapter.has_float64, by_column=True)
         if adapter.tolerance:
-            tolerance = dataclasses.replace(tolerance, by_column=False, rounded_to_16_bits=True)
+            tolerance = dataclasses.replace(
+                tolerance, by_column=False, rounded_to_16_bits=True, runtime_rms=adapter.tolerance
+            )
             samples = self._in_16_bits()
         sensitivity = Sensitivity(self.model, self.engine, tolerance)
         run, worst = process.load(self.model, allows_cpu=True), Errors()

@@ -35,10 +35,6 @@ class Survey(Protocol):
     def target(self) -> str: ...
 
     @property
-    def source(self) -> Path | None:
-        """The file or folder that the user named, for a table that is read and not probed."""
-
-    @property
     def process(self) -> "Process": ...
 
     def probe(self, with_onnxruntime_ops: bool = False, more: Sequence[str] = ()) -> dict[str, Any]:

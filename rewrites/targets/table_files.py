@@ -14,8 +14,13 @@ import onnx_ir as ir
 from opwright.graph import schemas
 from opwright.models.errors import InputError
 from opwright.rewrites.targets import adapter
-from opwright.rewrites.targets.kernels import EVERY_OPSET, Kernel, data_variables, type_name
-from opwright.rewrites.targets.kernels import schemas_of as schemas_of
+from opwright.rewrites.targets.kernels import (
+    EVERY_OPSET,
+    Kernel,
+    data_variables,
+    schemas_of,
+    type_name,
+)
 from opwright.rewrites.targets.table import Table
 
 FORMAT = 1

@@ -18,9 +18,8 @@ from opwright.graph import schemas
 from opwright.models import dtypes
 from opwright.models.errors import RunError
 from opwright.models.graphs import RANDOM_OPS
-from opwright.rewrites.targets.kernels import type_name
+from opwright.rewrites.targets.kernels import schemas_of, type_name
 from opwright.rewrites.targets.running.process import Process
-from opwright.rewrites.targets.table_files import schemas_of
 from opwright.tools.targets import environments, templates
 from opwright.tools.targets.node_tests import PASS, NodeTest, feeds_of, run_test
 from opwright.tools.targets.templates import node_of, schema_of

@@ -20,7 +20,6 @@ from opwright.tools.targets.templates import from_text, templates
 @dataclass(frozen=True)
 class _Survey:
     target: str
-    source: Path | None
     environment: Path | None
     only: str
 
@@ -56,7 +55,6 @@ def _entry(key: str, value: Any) -> str:
 
 def main(
     name: str,
-    source: Annotated[Path | None, typer.Argument(help="What the table is read from.")] = None,
     environment: environments.Option = None,
     only: Annotated[str, typer.Option(help="Print the ops that match, and write nothing.")] = "",
 ) -> None:
@@ -64,7 +62,7 @@ def main(
     if (found := adapter.find(runtime)) is None:
         raise typer.BadParameter(f"{runtime} is none of {', '.join(adapter.names())}")
     try:
-        written = found.write_table(_Survey(name, source, environment, only))
+        written = found.write_table(_Survey(name, environment, only))
     except InputError as error:
         raise typer.BadParameter(str(error)) from error
     table = {"format": table_files.FORMAT, "runtime": runtime, **written}

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from opwright.graph.facts import constant_of
+from opwright.graph.facts import constant_of, shape_of
 from opwright.graph.matching import made_by
 from opwright.graph.removal import is_read
 from opwright.models.graphs import op_name
@@ -40,6 +40,11 @@ def _is_fused_in_float64(node: ir.Node) -> bool:
     return any(op_name(each) in ("Div", "Mul", "Transpose") for each in around)
 
 
+def _is_filled(value: ir.Value) -> bool:
+    shape = shape_of(value)
+    return shape is not None and all(isinstance(size, int) and size for size in shape)
+
+
 def _has_bits(count: int) -> Callable[[ir.Node], bool]:
     return lambda node: (
         count in (attribute_of(node, "bits"), attribute_of(node, "expert_weight_bits"))
@@ -60,7 +65,8 @@ def _has(name: str) -> Callable[[ir.Node], bool]:
 def _fault(
     name: str, ops: str, applies: Callable[[ir.Node], bool], reason: str, opset: int, example: str
 ) -> Quirk:
-    header = f'<ir_version: {9 if opset <= 20 else 10}, opset_import: ["": {opset}, "com.microsoft": 1]> g '
+    imports = f'opset_import: ["": {opset}, "com.microsoft": 1]'
+    header = f"<ir_version: {9 if opset <= 20 else 10}, {imports}> g "
     objection = Objection(f"this release of onnxruntime {reason}")
     return Quirk(tuple(ops.split()), applies, objection, fault=Fault(name, header + example))
 
@@ -95,8 +101,8 @@ OLD_FAULTS = (
     ),
     _fault(
         "extreme-of-nothing",
-        "ReduceMax ReduceMin",
-        lambda node: is_empty(input_at(node, 0)),
+        "ReduceMax",
+        lambda node: is_empty(input_at(node, 0)) and _is_filled(node.outputs[0]),
         "fails on the extreme of an empty tensor",
         13,
         "(float[2,0] x) => (float[2,1] y) {y = ReduceMax<axes = [1]>(x)}",
