@@ -1,5 +1,6 @@
-"""Vectors of integers: rounding to them, multiplying pairs of int16, and the way back to floats."""
+"""Vectors of integers: rounding to them, dot products of int16 and of bytes, and the way back."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -7,14 +8,20 @@ from numba import types
 
 from opwright.ops.kernel.native import emit_c_call, intrinsic
 from opwright.ops.kernel.simd import VECTOR_BYTES, Vector, emit_lanewise, emit_shuffle
+from opwright.ops.machine.machines import tuned_for
 
 _INT16, _INT32 = ir.IntType(16), ir.IntType(32)
+_LANES = VECTOR_BYTES // 4
+_FEATURES = frozenset(tuned_for().features.split(","))
 # With VNNI, LLVM joins one of these and the addition after it into vpdpwssd.
 _PAIR_PRODUCTS = {
     64: "llvm.x86.avx512.pmaddw.d.512",
     32: "llvm.x86.avx2.pmadd.wd",
 }
 _HAS_PAIR_PRODUCTS = VECTOR_BYTES in _PAIR_PRODUCTS
+_VNNI_FEATURES = {64: {"+avx512vnni"}, 32: {"+avxvnni"}, 16: set()}
+HAS_BYTE_PRODUCTS = bool(_VNNI_FEATURES[VECTOR_BYTES] & _FEATURES)
+"""Whether `add_byte_products` is one instruction for each register."""
 
 
 @intrinsic
@@ -63,19 +70,84 @@ def as_float32(typing: Any, vector: Any) -> Any:
     return Vector(types.float32, vector.lanes)(vector), emit
 
 
+def _emit_by_register(builder: Any, emit: Callable[..., Any], *vectors: Any) -> Any:
+    """Apply `emit`, which takes single registers of int32, to vectors that may be wider."""
+    lanes = vectors[0].type.count
+    if lanes == _LANES:
+        return emit(*vectors)
+    assert lanes > _LANES, "the vectors must fill a register"
+    halves = [
+        _emit_by_register(
+            builder, emit, *(emit_shuffle(builder, each, each, span) for each in vectors)
+        )
+        for span in (range(lanes // 2), range(lanes // 2, lanes))
+    ]
+    return emit_shuffle(builder, halves[0], halves[1], range(lanes))
+
+
+def _emit_halves(builder: Any, words: Any) -> Any:
+    return builder.bitcast(words, ir.VectorType(_INT16, 2 * words.type.count))
+
+
 def emit_pair_products(builder: Any, left: Any, right: Any) -> Any:
     """Each int32 lane holds two int16. Give the dot product of each lane's two pairs."""
     if not _HAS_PAIR_PRODUCTS:
         return left.type(ir.Undefined)  # the caller has asked `has_pair_products`
-    lanes = VECTOR_BYTES // 4
-    if left.type.count > lanes:
-        half = left.type.count // 2
-        halves = [
-            emit_pair_products(
-                builder, *(emit_shuffle(builder, each, each, span) for each in (left, right))
-            )
-            for span in (range(half), range(half, 2 * half))
-        ]
-        return emit_shuffle(builder, halves[0], halves[1], range(2 * half))
-    pairs = [builder.bitcast(each, ir.VectorType(_INT16, 2 * lanes)) for each in (left, right)]
-    return emit_c_call(builder, _PAIR_PRODUCTS[VECTOR_BYTES], left.type, pairs)
+
+    def emit(*registers: Any) -> Any:
+        pairs = [_emit_halves(builder, each) for each in registers]
+        return emit_c_call(builder, _PAIR_PRODUCTS[VECTOR_BYTES], registers[0].type, pairs)
+
+    return _emit_by_register(builder, emit, left, right)
+
+
+def _emit_small_pair_products(builder: Any, left: Any, right: Any) -> Any:
+    """`emit_pair_products` on any CPU, for vectors of int16 whose products fit int16."""
+    words = ir.VectorType(_INT32, left.type.count // 2)
+    if _HAS_PAIR_PRODUCTS:
+        return emit_pair_products(builder, *(builder.bitcast(x, words) for x in (left, right)))
+    products = builder.mul(left, right)
+    even, odd = (
+        builder.sext(
+            emit_shuffle(builder, products, products, range(first, 2 * words.count, 2)), words
+        )
+        for first in (0, 1)
+    )
+    return builder.add(even, odd)
+
+
+def emit_add_byte_products(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
+    """See `add_byte_products`. All three are vectors of int32."""
+    if HAS_BYTE_PRODUCTS:
+        name = f"llvm.x86.avx512.vpdpbusd.{8 * VECTOR_BYTES}"
+        return _emit_by_register(
+            builder,
+            lambda *each: emit_c_call(builder, name, each[0].type, each),
+            sums,
+            unsigned,
+            signed,
+        )
+    # vpmaddubsw would saturate at 16 bits, so the even and the odd bytes are widened first.
+    left, right = _emit_halves(builder, unsigned), _emit_halves(builder, signed)
+    eight = left.type(8)
+    even = builder.and_(left, left.type(0xFF)), builder.ashr(builder.shl(right, eight), eight)
+    odd = builder.lshr(left, eight), builder.ashr(right, eight)
+    for factors in (even, odd):
+        sums = builder.add(sums, _emit_small_pair_products(builder, *factors))
+    return sums
+
+
+@intrinsic
+def add_byte_products(typing: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
+    """Add to each int32 lane the exact dot product of its four unsigned and four signed bytes.
+
+    `sums` fills one register or a power of two of them. Each factor is a vector of as many bytes,
+    whatever its elements.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return emit_add_byte_products(
+            builder, *(builder.bitcast(each, values[0].type) for each in values)
+        )
+
+    return sums(sums, unsigned, signed), emit
