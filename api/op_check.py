@@ -14,6 +14,7 @@ from opwright.models.dtypes import Array, Data
 from opwright.models.errors import DefinitionError, MismatchError
 from opwright.ops.record import NUM_OUTPUTS, Op, Sample
 from opwright.ops.shapes import Spec
+from opwright.rewrites.targets import CPU
 from opwright.verification.difference import Tolerance, first_difference
 from opwright.verification.running import open_runner
 
@@ -85,7 +86,7 @@ class _Check:
         ):
             with self._blaming(f"the decomposition for {label}"):
                 model, feeds = sample_model(self._op, self._sample, **options)
-                rewritten = pipeline.rewrite(model, verify=False).model
+                rewritten = pipeline.rewrite(model, CPU, verify=False).model
                 self._compare(open_runner(rewritten, with_kernels=False)(feeds), expected)
 
     def _reference(self) -> list[Array]:

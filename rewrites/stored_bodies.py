@@ -117,6 +117,8 @@ def _function(driver: Driver, node: ir.Node, op: Op) -> ir.Function:
     for inner, objection in driver.log.illegal.items():
         if inner.graph is body:
             raise Decline(objection)
+    for domain in sorted({each.domain for each in body.all_nodes()} - {""}):
+        body.opset_imports[domain] = facts.model.opset_imports.get(domain, 1)
     attributes = [ir.Attr(name, attr.type, None) for name, attr in node.attributes.items()]
     return ir.Function(op.domain, op.name, graph=body, attributes=attributes)
 

@@ -1,4 +1,8 @@
-"""The target of stored bodies: standard ONNX that onnxruntime runs from 1.17 on."""
+"""The target of stored bodies: standard ONNX that onnxruntime runs from 1.17 on.
+
+A node of onnxruntime's own stays if the decomposition wrote it. Such an op stands for that very
+node, and its standard form would be slower and larger than the original.
+"""
 
 import onnx_ir as ir
 
@@ -32,4 +36,4 @@ def _objection_of_oldest_release(node: ir.Node, facts: Facts) -> Objection | Non
     return None
 
 
-BODY_TARGET = targets.Target((_EveryRelease("portable", standard_only=True),))
+BODY_TARGET = targets.Target((_EveryRelease("portable", standard_only=False),))

@@ -74,3 +74,22 @@ def test_of_too_many_bodies_the_least_used_runs_without_its_kernel(tmp_path):
     expected = [piece for n in counts for piece in np.array_split(feeds["x0"], n)]
     for run in (run_with_kernels, run_stock):
         assert_same(run(result, feeds), expected)
+
+
+def test_a_node_of_onnxruntimes_own_stays_in_a_body_and_is_lowered_elsewhere():
+    opwright.define_op(
+        "Swish",
+        domain="contrib_body",
+        inputs={"x": np.float32},
+        outputs={"y": np.float32},
+        reference=lambda x: x / (1 + np.exp(-1.702 * x)),
+        decompose=lambda g, x: g.emit("com.microsoft", "QuickGelu", [x], [], 1)[0],
+        cpu=lambda ctx, x: None,
+    )
+    text = "g (float[n] x) => (float[n] y) { y = contrib_body.Swish(x) }"
+    model, feeds = parse(text, domains=["contrib_body"]), {"x": FEEDS["x"]}
+    result, portable = fused(model), opwright.rewrite(model).to_proto()
+    onnx.checker.check_model(result)
+    assert [node.op_type for node in result.functions[0].node] == ["QuickGelu"]
+    assert not any(node.domain for node in portable.graph.node)
+    assert_same(run_stock(result, feeds), run_stock(portable, feeds), 1e-6)
