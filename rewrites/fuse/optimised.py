@@ -44,11 +44,11 @@ def linear_can_add(g: Builder, value: Value, has_bias: bool) -> bool:
     return not has_bias or ("bias" not in m and m["activation"] == "none")
 
 
-@rule(Stage.FUSE, *_roots(_ATTENTIONS), "com.microsoft::GroupQueryAttention")
+@rule(Stage.FUSE, *_roots(_ATTENTIONS))
 def open_attention(g: Site, node: ir.Node) -> Replacement:
     """Run onnxruntime's Attention and MultiHeadAttention on the MaskedAttention kernel."""
     past = node.inputs[4:5] if node.op_type == "Attention" else node.inputs[6:8]
-    if node.op_type not in _ATTENTIONS or any(past) or is_wanted(node, 1) or is_wanted(node, 2):
+    if any(past) or is_wanted(node, 1) or is_wanted(node, 2):
         raise Decline("it has a cache, which onnxruntime's own kernel extends with fewer copies")
     if is_wanted(node, 3):
         raise Decline("the scores are read by something else")

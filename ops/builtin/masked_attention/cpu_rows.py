@@ -16,14 +16,14 @@ from opwright.ops.kernel.simd_math import LANES, ZERO, fma
 from opwright.ops.kernel.squares import dot_products
 
 # Enough independent sums to hide the latency of an FMA.
-_SPAN = 4 * LANES
+SPAN = 4 * LANES
 _VALUES_PER_RUN = 32
 # With a plain 0, Numba would compile a second copy of each function that it is passed to.
 _FIRST_ROW: Any = np.int64(0)
 
 
 @jit_inline
-def _row(view: View, start: int, row: int) -> Row:
+def row_of(view: View, start: int, row: int) -> Row:
     return Row(view.data, start + row * view.row_stride, int(view.columns > 1))
 
 
@@ -41,9 +41,17 @@ def _score(scores: Array, stride: int, problem: Problem, query_start: int, key_s
 @jit_inline
 def _add_weighted(sums: Any, weights: Array, value: View, start: int, count: int) -> Any:
     for key in range(weights.size):
-        row = simd.load_first(value.data, start + key * value.row_stride, _SPAN, count)
+        row = simd.load_first(value.data, start + key * value.row_stride, SPAN, count)
         sums = fma(row, weights[key], sums)
     return sums
+
+
+@jit_inline
+def add_weighted(sums: Any, weights: Array, value: View, start: int, count: int) -> Any:
+    """Add a row of `value` for each weight: `count` columns, or as many as a span holds."""
+    if count >= SPAN:  # a constant count, so that the loads are not masked
+        return _add_weighted(sums, weights, value, start, SPAN)
+    return _add_weighted(sums, weights, value, start, count)
 
 
 @jit_inline
@@ -51,13 +59,10 @@ def _mix(sums: Array, weights: Array, stride: int, value: View, start: int, coun
     """The weighted sums of `count` columns, or of as many as a span holds."""
     for first in range(0, value.rows, _VALUES_PER_RUN):
         stop, place = min(first + _VALUES_PER_RUN, value.rows), start + first * value.row_stride
-        for row in range(sums.size // _SPAN):
+        for row in range(sums.size // SPAN):
             run = weights[row * stride + first : row * stride + stop]
-            old = simd.load(sums, row * _SPAN, _SPAN) if first else simd.splat(ZERO, _SPAN)
-            if count >= _SPAN:  # a constant count, so that the loads are not masked
-                simd.store(sums, row * _SPAN, _add_weighted(old, run, value, place, _SPAN))
-            else:
-                simd.store(sums, row * _SPAN, _add_weighted(old, run, value, place, count))
+            old = simd.load(sums, row * SPAN, SPAN) if first else simd.splat(ZERO, SPAN)
+            simd.store(sums, row * SPAN, add_weighted(old, run, value, place, count))
 
 
 @jit
@@ -67,23 +72,26 @@ def attend_rows(ctx: Context, problem: Problem, planes: range, first_row: int) -
     keys, rows = value.rows, out.rows - first_row
     stride = (keys + LANES - 1) // LANES * LANES
     scores, work = scratch(ctx, rows * stride, np.float32), scratch(ctx, keys + LANES, np.float32)
-    sums = scratch(ctx, rows * _SPAN, np.float32)
+    sums = scratch(ctx, rows * SPAN, np.float32)
     for plane in planes:
         batch, head = plane // out.heads, plane % out.heads
         query_start = start_of(query, out, batch, head) + first_row * query.row_stride
         _score(scores, stride, problem, query_start, start_of(key, out, batch, head))
         mask_start, bias_start = start_of(mask, out, batch, head), start_of(bias, out, batch, head)
         for row in range(rows):
-            masks = _row(mask, mask_start, first_row + row), _row(bias, bias_start, first_row + row)
+            masks = (
+                row_of(mask, mask_start, first_row + row),
+                row_of(bias, bias_start, first_row + row),
+            )
             place = row * stride
             softmax_row(scores, place, keys, work, masking, Row(scores, place, 1), *masks)
         value_start = start_of(value, out, batch, head)
         out_start = start_of(out, out, batch, head) + first_row * out.row_stride
-        for column in range(0, out.columns, _SPAN):
+        for column in range(0, out.columns, SPAN):
             count = out.columns - column
             _mix(sums, scores, stride, value, value_start + column, count)
             for row in range(rows):
-                result = simd.load(sums, row * _SPAN, _SPAN)
+                result = simd.load(sums, row * SPAN, SPAN)
                 simd.store_first(out.data, out_start + row * out.row_stride + column, result, count)
 
 

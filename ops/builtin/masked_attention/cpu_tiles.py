@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opwright.models.dtypes import Array
+from opwright.ops.builtin.masked_attention.cpu_band import Band, cap_tile, hide_in_tile
 from opwright.ops.builtin.masked_attention.cpu_mask_summary import (
     ALL_QUERIES,
     MaskSummary,
@@ -55,7 +56,7 @@ _VERY_LOW = np.float32(-1000)
 _ROUNDING_MARGIN = np.float32(1.01)
 
 
-class _Packed(NamedTuple):
+class Packed(NamedTuple):
     """One head's keys or values, as float32 rows that are padded with zeros."""
 
     data: Array
@@ -92,7 +93,7 @@ class _Block(NamedTuple):
 
 
 @jit
-def _round_up(count: int, multiple: int) -> int:
+def round_up(count: int, multiple: int) -> int:
     return (count + multiple - 1) // multiple * multiple
 
 
@@ -108,11 +109,21 @@ def _pack_columns(packed: Array, stride: int, view: View, start: int, rows: int,
 
 
 @jit
-def _pack(ctx: Context, view: View, start: int, rows: int) -> _Packed:
-    stride = _round_up(view.columns, WIDTH)
-    # A tile of columns may reach past the end of the last row.
-    data = scratch(ctx, _round_up(rows, HEIGHT) * stride + HEIGHT, np.float32)
-    zero_sums, bound = scratch(ctx, stride, np.float32), ZERO
+def packed_size(rows: int, columns: int) -> int:
+    # A tile of columns may reach past the end of the last row. The sums take one more row.
+    return (round_up(rows, HEIGHT) + 1) * round_up(columns, WIDTH) + WIDTH
+
+
+@jit
+def packed_in(memory: Array, columns: int, bound: np.float32) -> Packed:
+    stride = round_up(columns, WIDTH)
+    return Packed(memory[stride:], stride, memory[:stride], bound)
+
+
+@jit
+def pack_into(memory: Array, view: View, start: int, rows: int) -> np.float32:
+    """Fill the first `packed_size` elements of `memory`, and return the bound."""
+    data, stride, zero_sums, bound = packed_in(memory, view.columns, ZERO)
     for column in range(0, stride, WIDTH):
         target, count = data[column:], view.columns - column
         if count >= WIDTH:  # a constant count, so that the loads are not masked
@@ -121,8 +132,14 @@ def _pack(ctx: Context, view: View, start: int, rows: int) -> _Packed:
             peaks, sums = _pack_columns(target, stride, view, start + column, rows, count)
         simd.store(zero_sums, column, sums)
         bound = max(bound, largest(simd.select(sums == ZERO, peaks, INFINITY)))
-    fill(data, rows * stride, ZERO, data.size - rows * stride)
-    return _Packed(data, stride, zero_sums, bound)
+    fill(data, rows * stride, ZERO, packed_size(rows, view.columns) - (rows + 1) * stride)
+    return bound
+
+
+@jit
+def _pack(ctx: Context, view: View, start: int, rows: int) -> Packed:
+    memory = scratch(ctx, packed_size(rows, view.columns), np.float32)
+    return packed_in(memory, view.columns, pack_into(memory, view, start, rows))
 
 
 @jit_inline
@@ -140,13 +157,20 @@ def _load_queries(problem: Problem, queries: Array, start: int, height: int) -> 
 
 @jit_inline
 def _order_tiles(
-    problem: Problem, summary: MaskSummary, space: _Workspace, block: _Block, score_bound: Any
-) -> int:
-    """Fill in `order` and `ceilings`, and return how many tiles are not put off."""
+    problem: Problem,
+    summary: MaskSummary,
+    space: _Workspace,
+    block: _Block,
+    score_bound: Any,
+    seen: range,
+) -> tuple[int, int]:
+    """Fill in `order` and `ceilings`. Returns how many tiles are not put off, and all of them."""
     keys, masking = problem.value.rows, problem.masking
-    front, back = 0, space.order.size - 1
+    first_key = seen.start // HEIGHT * HEIGHT
+    count = max(seen.stop - first_key + HEIGHT - 1, 0) // HEIGHT
+    front, back = 0, count - 1
     bounds = simd.splat(score_bound, HEIGHT)
-    for key in range(0, keys, HEIGHT):
+    for key in range(first_key, seen.stop, HEIGHT):
         offsets = simd.splat(ZERO, HEIGHT)
         if summary.bias_peaks.size:
             offsets = simd.load(summary.bias_peaks, block.summary_start + key, HEIGHT)
@@ -163,7 +187,7 @@ def _order_tiles(
         else:
             space.order[front] = key
             front += 1
-    return front
+    return front, count
 
 
 @jit_inline
@@ -213,11 +237,12 @@ def _attend_batch(
     summary: MaskSummary,
     space: _Workspace,
     block: _Block,
-    keys: _Packed,
-    values: _Packed,
+    keys: Packed,
+    values: Packed,
     tiles: Array,
     old_peaks: Any,
     totals: Any,
+    band: Band | None,
 ) -> tuple[Any, Any]:
     """Fold some tiles into the running sums. Returns each query's peak and total weight."""
     peaks, size = old_peaks, problem.query.columns
@@ -240,7 +265,11 @@ def _attend_batch(
             block.height,
         )
         store_tile(space.weights, place, scores)
+        if band is not None:
+            cap_tile(band, space.weights, place)
         _apply_masking(problem, summary, space, block, key, place)
+        if band is not None:
+            hide_in_tile(band, space.weights, place, key)
         for row in range(HEIGHT):
             peaks = larger(simd.load(space.weights, place + row * WIDTH, WIDTH), peaks)
 
@@ -273,11 +302,13 @@ def _attend_batch(
 
 
 @jit_inline
-def _recall_tiles(space: _Workspace, first: int, peaks: Any, values_are_finite: Any) -> int:
+def _recall_tiles(
+    space: _Workspace, first: int, end: int, peaks: Any, values_are_finite: Any
+) -> int:
     """Move up the tiles that were put off and may matter after all. Returns where they end."""
     negligible = EXP_UNDERFLOW - largest(ZERO - peaks)
     stop = first
-    for index in range(first, space.order.size):
+    for index in range(first, end):
         ceiling = space.ceilings[index]
         if not (values_are_finite and (ceiling < negligible or ceiling == -INFINITY)):
             space.order[stop] = space.order[index]
@@ -287,7 +318,7 @@ def _recall_tiles(space: _Workspace, first: int, peaks: Any, values_are_finite: 
 
 @jit_inline
 def _write_block(
-    problem: Problem, sums: Array, values: _Packed, totals: Any, start: int, height: int
+    problem: Problem, sums: Array, values: Packed, totals: Any, start: int, height: int
 ) -> None:
     out, factors = problem.out, ONE / totals
     is_zeroed = gives_zeros(problem.masking, totals)
@@ -298,49 +329,86 @@ def _write_block(
 
 
 @jit
+def workspace_for(ctx: Context, problem: Problem) -> _Workspace:
+    tile_count = (problem.value.rows + HEIGHT - 1) // HEIGHT
+    return _Workspace(
+        scratch(ctx, problem.query.columns * WIDTH, np.float32),
+        scratch(ctx, _TILES_PER_BATCH * TILE_SIZE, np.float32),
+        scratch(ctx, TILE_SIZE, np.float32),
+        scratch(ctx, round_up(problem.value.columns, HEIGHT) * WIDTH, np.float32),
+        scratch(ctx, tile_count, np.int64),
+        scratch(ctx, tile_count, np.float32),
+    )
+
+
+@jit_inline
+def block_at(problem: Problem, summary: MaskSummary, batch: int, head: int, row: int) -> _Block:
+    query, _, _, mask, bias, out, _ = problem
+    return _Block(
+        start_of(query, out, batch, head) + row * query.row_stride,
+        start_of(out, out, batch, head) + row * out.row_stride,
+        min(out.rows - row, WIDTH),
+        start_of(bias, out, batch, head) + row * bias.row_stride,
+        summary_start(summary, mask, batch, head, row // WIDTH),
+        summary_start(summary, bias, batch, head, row // WIDTH),
+    )
+
+
+@jit_inline
+def begin_block(
+    problem: Problem,
+    summary: MaskSummary,
+    space: _Workspace,
+    block: _Block,
+    keys: Packed,
+    seen: range,
+) -> tuple[int, int]:
+    """Load the queries, and order the tiles of the keys `seen`, as `_order_tiles` returns them."""
+    norm = _load_queries(problem, space.queries, block.query_start, block.height)
+    return _order_tiles(problem, summary, space, block, norm * keys.bound * _ROUNDING_MARGIN, seen)
+
+
+@jit_inline
+def finish_block(
+    problem: Problem,
+    summary: MaskSummary,
+    space: _Workspace,
+    block: _Block,
+    keys: Packed,
+    values: Packed,
+    tile_counts: tuple[int, int],
+    band: Band | None,
+) -> None:
+    fill(space.sums, 0, ZERO, space.sums.size)
+    peaks, totals = simd.splat(-INFINITY, WIDTH), simd.splat(ZERO, WIDTH)
+    first, (stop, end) = 0, tile_counts
+    for is_first_pass in (True, False):
+        for start in range(first, stop, _TILES_PER_BATCH):
+            tiles = space.order[start : min(start + _TILES_PER_BATCH, stop)]
+            peaks, totals = _attend_batch(
+                problem, summary, space, block, keys, values, tiles, peaks, totals, band
+            )
+        if is_first_pass:
+            first, stop = stop, _recall_tiles(space, stop, end, peaks, values.bound < INFINITY)
+    _write_block(problem, space.sums, values, totals, block.out_start, block.height)
+
+
+@jit
 def attend_by_tiles(
     ctx: Context, task: int, shares: int, problem: Problem, summary: MaskSummary
 ) -> None:
     """One head, or every `shares`-th block of it, which spreads a causal mask's work evenly."""
-    query, key, value, mask, bias, out, _ = problem
+    _, key, value, _, _, out, _ = problem
     plane = task // shares
     batch, head = plane // out.heads, plane % out.heads
     keys = _pack(ctx, key, start_of(key, out, batch, head), value.rows)
     values = _pack(ctx, value, start_of(value, out, batch, head), value.rows)
-    tile_count = (value.rows + HEIGHT - 1) // HEIGHT
-    space = _Workspace(
-        scratch(ctx, query.columns * WIDTH, np.float32),
-        scratch(ctx, _TILES_PER_BATCH * TILE_SIZE, np.float32),
-        scratch(ctx, TILE_SIZE, np.float32),
-        scratch(ctx, _round_up(value.columns, HEIGHT) * WIDTH, np.float32),
-        scratch(ctx, tile_count, np.int64),
-        scratch(ctx, tile_count, np.float32),
-    )
+    space = workspace_for(ctx, problem)
     for row in range(task % shares * WIDTH, out.rows, shares * WIDTH):
-        block = _Block(
-            start_of(query, out, batch, head) + row * query.row_stride,
-            start_of(out, out, batch, head) + row * out.row_stride,
-            min(out.rows - row, WIDTH),
-            start_of(bias, out, batch, head) + row * bias.row_stride,
-            summary_start(summary, mask, batch, head, row // WIDTH),
-            summary_start(summary, bias, batch, head, row // WIDTH),
-        )
-        norm = _load_queries(problem, space.queries, block.query_start, block.height)
-        stop = _order_tiles(problem, summary, space, block, norm * keys.bound * _ROUNDING_MARGIN)
-        if (
-            block.height * value.rows * _LANES_PER_ROW < (stop - 1) * TILE_SIZE
-        ):  # a short last block
+        block = block_at(problem, summary, batch, head, row)
+        tile_counts = begin_block(problem, summary, space, block, keys, range(value.rows))
+        is_short = block.height * value.rows * _LANES_PER_ROW < (tile_counts[0] - 1) * TILE_SIZE
+        if is_short:  # only the last block can be
             attend_rows(ctx, problem, range(plane, plane + 1), row)
             break
-        fill(space.sums, 0, ZERO, space.sums.size)
-        peaks, totals = simd.splat(-INFINITY, WIDTH), simd.splat(ZERO, WIDTH)
-        first = 0
-        for is_first_pass in (True, False):
-            for start in range(first, stop, _TILES_PER_BATCH):
-                tiles = space.order[start : min(start + _TILES_PER_BATCH, stop)]
-                peaks, totals = _attend_batch(
-                    problem, summary, space, block, keys, values, tiles, peaks, totals
-                )
-            if is_first_pass:
-                first, stop = stop, _recall_tiles(space, stop, peaks, values.bound < INFINITY)
-        _write_block(problem, space.sums, values, totals, block.out_start, block.height)
+        finish_block(problem, summary, space, block, keys, values, tile_counts, None)

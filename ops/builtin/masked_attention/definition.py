@@ -162,8 +162,8 @@ def decompose(
         query, key, value = unpacking.query(query), unpacking.rows(key), unpacking.rows(value)
         mask, bias = unpacking.masking(mask), unpacking.masking(bias)
         modes["excluded"] = unpacking.excluded_keys()
-    queries = _split_heads(g, query, heads)
-    keys, values = (_repeat(g, _split_heads(g, each, kv_heads), queries) for each in (key, value))
+    queries = split_heads(g, query, heads)
+    keys, values = (_repeat(g, split_heads(g, each, kv_heads), queries) for each in (key, value))
     scores = g.MatMul(queries, g.Transpose(keys, perm=[0, 1, 3, 2]))
     result = g.MatMul(softmax.decompose(g, scores, scale, fill, mask, bias, **modes), values)
     if merge_heads:
@@ -174,7 +174,7 @@ def decompose(
     return unpacking.pack(result) if unpacking else result
 
 
-def _split_heads(g: Builder, tensor: Value, heads: int) -> Value:
+def split_heads(g: Builder, tensor: Value, heads: int) -> Value:
     tensor = g.cast(tensor, dtypes.FLOAT32)
     if g.rank(tensor) == 4:
         return tensor

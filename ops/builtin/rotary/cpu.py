@@ -63,6 +63,19 @@ def _turn_neighbours(out: Array, x: Array, cos: Array, sin: Array, pairs: int) -
             out[2 * pair + 1] = second * cos[2 * pair + 1] + first * sin[2 * pair + 1]
 
 
+@jit_inline
+def turn_head(
+    out: Array, x: Array, size: int, cos: Array, sin: Array, pairs: int, interleaved: int
+) -> None:
+    """`x[:size]` into `out`, with its first `pairs` pairs turned by one row of the tables."""
+    if interleaved:
+        _turn_neighbours(out, x, cos, sin, pairs)
+    else:
+        _turn_halves(out, x, cos, sin, pairs)
+    if size > 2 * pairs:
+        copy(out, 2 * pairs, x, 2 * pairs, size - 2 * pairs)
+
+
 @jit
 def _turn_rows(ctx: Context, task: int, problem: _Problem, share: int) -> None:
     x, cos, sin, out, heads, interleaved, by_pair = problem
@@ -72,12 +85,7 @@ def _turn_rows(ctx: Context, task: int, problem: _Problem, share: int) -> None:
         batch, token = row // tokens, row % tokens
         cosines, sines = _row_of(cos, batch, token), _row_of(sin, batch, token)
         for start in range(row * features, (row + 1) * features, size):
-            if interleaved:
-                _turn_neighbours(out[start:], x.data[start:], cosines, sines, pairs)
-            else:
-                _turn_halves(out[start:], x.data[start:], cosines, sines, pairs)
-            if size > 2 * pairs:
-                copy(out, start + 2 * pairs, x.data, start + 2 * pairs, size - 2 * pairs)
+            turn_head(out[start:], x.data[start:], size, cosines, sines, pairs, interleaved)
 
 
 @jit
