@@ -15,8 +15,10 @@ from opwright.rewrites.engine.discovery import all_rules
 from opwright.rewrites.engine.driver import Driver
 from opwright.rewrites.engine.log import Log
 from opwright.rewrites.engine.rule import GraphPass, Stage
+from opwright.rewrites.fuse.attention.growing_cache import fuse_growing_cache
 from opwright.rewrites.fuse.attention.logits import SOFTMAX_OP
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
+from opwright.rewrites.fuse.low_bit.joining import join_low_bit_products
 from opwright.rewrites.fuse.padding.packing import skip_padded_rows
 from opwright.rewrites.lower.standard.quantize import dequantize_weights_too
 from opwright.rewrites.recognize.aten.quantized import QUANTIZING_OPS
@@ -72,6 +74,10 @@ def _has_fused_attention(driver: Driver) -> bool:
     return _fuses(driver) and any(op in (ATTENTION_OP, SOFTMAX_OP) for op in ops)
 
 
+def _has_joined_products(driver: Driver) -> bool:
+    return any(name == join_low_bit_products.name for name, _ in driver.log.changes)
+
+
 def _may_have_narrowed(driver: Driver) -> bool:
     """Whether a fused op may stand in a float16 chain."""
     fusions = {name for name, _ in driver.log.changes} & {"fuse-linear", "fuse-norm"}
@@ -90,6 +96,10 @@ PASSES = (
     Pass(Stage.FUSE, _fuses, only_after_a_change=True),
     Pass(Stage.LOWER, _fuses, only_after_a_change=True),
     Pass(Stage.FUSE_LATE, _may_fuse_late),
+    Pass(join_low_bit_products, _fuses),
+    # A norm that the joined products shared now has one reader.
+    Pass(Stage.FUSE_LATE, _has_joined_products),
+    Pass(fuse_growing_cache, _has_fused_attention),
     Pass(skip_padded_rows, _has_fused_attention),
     Pass(Stage.REDUCE_PRECISION, _allows_16_bits),
     Pass(Stage.LOWER, _fuses, only_after_a_change=True),

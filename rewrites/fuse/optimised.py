@@ -15,6 +15,7 @@ from opwright.models.graphs import element_type
 from opwright.rewrites.engine.rule import Replacement, Rule, Site, Stage, rule
 from opwright.rewrites.fuse.float16 import as_float32, narrowed
 from opwright.rewrites.fuse.linear.products import WITHOUT_RESIDUAL, fuse_linear
+from opwright.rewrites.fuse.low_bit.neighbours import low_bit_can_add
 from opwright.rewrites.lower.microsoft.activations import microsoft_fused_matmul
 from opwright.rewrites.lower.microsoft.attention import (
     microsoft_attention,
@@ -40,7 +41,7 @@ def linear_can_add(g: Builder, value: Value, has_bias: bool) -> bool:
     """Whether the Linear that makes `value` has room for what follows, and for this bias."""
     m = WITHOUT_RESIDUAL.match(g, value)
     if m is None or not is_private(value):
-        return False
+        return low_bit_can_add(g, value, has_bias)
     return not has_bias or ("bias" not in m and m["activation"] == "none")
 
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from opwright import pipeline
 from opwright.graph.sample_models import sample_model
-from opwright.models.dtypes import Array
+from opwright.models.dtypes import UINT8, Array
 from opwright.models.errors import IllegalModelError
 from opwright.models.graphs import to_array
 from opwright.ops.shapes import END
@@ -19,11 +19,12 @@ _LONGEST_LITERAL = 16
 
 
 def listing_of(example: Example, dynamic: bool) -> str:
-    """Scalar inputs and cuts are constants, as they are in most models."""
+    """Scalar inputs, cuts and packed weights are constants, as they are in most models."""
     op, sample = example.op, example.sample
     if op.decompose is None:
         return f"{op.name} has no decomposition, so it runs only with its kernel."
     constants = [each.name for each in op.inputs if each.is_scalar or each.name == "cuts"]
+    constants += [each.name for each in op.inputs if (each.name, each.type) == ("weights", UINT8)]
     model, _ = sample_model(op, sample, dynamic=dynamic, constants=constants)
     try:
         graph = pipeline.rewrite(model, verify=False).model.graph
