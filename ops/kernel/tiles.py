@@ -1,6 +1,6 @@
 """Tiles of sums that live in registers: a few rows, each a vector two registers wide.
 
-They are float32, or int32 for products in which each element is a pair of int16.
+They are float32, or int32 for products in which each element is a pair of int16 or four bytes.
 """
 
 import itertools
@@ -12,7 +12,8 @@ from numba import types
 from numba.core import cgutils
 
 from opwright.models.dtypes import Array
-from opwright.ops.kernel.integers import emit_pair_products
+from opwright.ops.kernel.integers import emit_add_byte_products, emit_pair_products
+from opwright.ops.kernel.memory import prefetch
 from opwright.ops.kernel.native import WORD, intrinsic, jit_inline
 from opwright.ops.kernel.simd import (
     VECTOR_REGISTERS,
@@ -29,6 +30,7 @@ WIDTH = 2 * LANES
 # Enough sums to keep two FMA units busy, with registers to spare for the factors.
 HEIGHT = 8 if VECTOR_REGISTERS == 32 else 6
 TILE_SIZE = HEIGHT * WIDTH
+_BYTES_IN_A_ROW = 4 * WIDTH
 
 _TILE = types.UniTuple(Vector(types.float32, WIDTH), HEIGHT)
 _INT32 = ir.IntType(32)
@@ -38,6 +40,16 @@ _INT32 = ir.IntType(32)
 def zero_tile(typing: Any, height: Any, dtype: Any) -> Any:
     tile = types.UniTuple(Vector(dtype.dtype, WIDTH), height.literal_value)
     return tile(height, dtype), lambda context, *_: context.get_value_type(tile)(None)
+
+
+@intrinsic
+def tile_of(typing: Any, height: Any, row: Any) -> Any:
+    tile = types.UniTuple(row, height.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return context.make_tuple(builder, tile, [values[1]] * len(tile))
+
+    return tile(height, row), emit
 
 
 @intrinsic
@@ -103,7 +115,7 @@ def _add_outer_product(
     """Add `array[start + offsets[row]] * vector` to each row. Lanes past `vector` become zero."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        rows, width = [], vector.lanes
+        rows, width = [], vector.lanes * vector.element.bitwidth // 32
         for row, sums in enumerate(cgutils.unpack_tuple(builder, values[0])):
             index = builder.add(values[2], builder.extract_value(values[3], row))
             element = Memory(context, builder, array, values[1], index, 1, None).load()
@@ -111,6 +123,10 @@ def _add_outer_product(
             addend = emit_shuffle(builder, sums, sums, range(width))
             if vector.element == types.float32:
                 added = emit_lanewise(builder, "fmuladd", factor, values[4], addend)
+            elif vector.element.bitwidth == 8:
+                flip = factor.type(0 if vector.element.signed else 0x80808080)
+                signed = builder.xor(builder.bitcast(values[4], factor.type), flip)
+                added = emit_add_byte_products(builder, addend, factor, signed)
             else:
                 added = builder.add(addend, emit_pair_products(builder, factor, values[4]))
             rows.append(emit_shuffle(builder, added, added.type(None), range(WIDTH)))
@@ -153,5 +169,29 @@ def add_product_of_rows(
     offsets = _row_offsets(tile, row_stride, True)
     for index in range(depth):
         vector = load(right, index * right_stride, WIDTH)
+        tile = _add_outer_product(tile, left, index, offsets, vector)
+    return tile
+
+
+@jit_inline
+def add_product_of_bytes(
+    tile: Any,
+    left: Array,
+    row_stride: int,
+    right: Array,
+    right_stride: int,
+    steps: int,
+    ahead: int,
+    pace: int,
+) -> Any:
+    """`add_product_of_rows` for a `left` of int32 that each hold four unsigned bytes.
+
+    `right` has four bytes for each column and step. If they are unsigned, each counts as 128 less.
+    Meanwhile it fetches from `right[ahead]` on, `pace` bytes for each step.
+    """
+    offsets = _row_offsets(tile, row_stride, True)
+    for index in range(steps):
+        prefetch(right, ahead + index * pace, 1)
+        vector = load(right, index * right_stride, _BYTES_IN_A_ROW)
         tile = _add_outer_product(tile, left, index, offsets, vector)
     return tile

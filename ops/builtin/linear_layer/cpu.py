@@ -1,9 +1,9 @@
 """The LinearLayer kernel. A gated layer is two products, of which the second reads the first."""
 
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from opwright.models.dtypes import Array
-from opwright.ops.builtin.linear_layer.activations import Name
+from opwright.ops.builtin.linear_layer.cpu_activations import NO_ACTIVATION
 from opwright.ops.builtin.linear_layer.cpu_blocks import PANEL_WIDTH
 from opwright.ops.builtin.linear_layer.cpu_product import (
     Epilogue,
@@ -18,8 +18,6 @@ from opwright.ops.kernel import Context, Tensor, jit, require
 from opwright.ops.kernel.broadcast import size_from_end
 
 jit(check_weights)
-
-_NO_ACTIVATION = get_args(Name).index("none")
 
 
 class Layer(NamedTuple):
@@ -55,7 +53,7 @@ def start_layer(
     offsets, nothing = checked_bias(ctx, up_bias, columns), out[:0]
     epilogues = (
         Epilogue(nothing, whole.bias, activation, nothing, nothing, out),
-        Epilogue(nothing, offsets, int(_NO_ACTIVATION), out, whole.residual, out),
+        Epilogue(nothing, offsets, int(NO_ACTIVATION), out, whole.residual, out),
     )
     second = Weights(up.data, columns, int(PANEL_WIDTH))
     return Layer(depth, columns, 2 if out.size else 0, (first, second), epilogues)

@@ -10,6 +10,7 @@ from opwright.ops.kernel import simd
 from opwright.ops.kernel.native import jit_inline
 from opwright.ops.kernel.simd_math import ONE, ZERO, exp, fma, larger, magnitude
 
+NO_ACTIVATION = get_args(Name).index("none")
 _RELU, _GELU, _GELU_TANH, _SILU = map(get_args(Name).index, ("relu", "gelu", "gelu_tanh", "silu"))
 # Past this, erf is 1 in float32.
 _END_OF_TAIL = np.float32(5.6)

@@ -17,9 +17,9 @@ _MOST_PANELS_FOR_FEW_ROWS, _MOST_DEPTH_FOR_FEW_ROWS = 8, 64
 _MOST_PANELS, _MOST_DEPTH = 4, 512
 _MOST_ROWS = 512
 _FEWEST_PANELS = 3
-_TASKS_WANTED = 16
+TASKS_WANTED = 16
 # So that two or four threads finish together.
-_TASK_MULTIPLE = 4
+TASK_MULTIPLE = 4
 # Waking another thread costs about as much as this many multiplications.
 _SMALLEST_SHARED_WORK = 1 << 18
 
@@ -55,10 +55,10 @@ def plan_product(rows: int, depth: int, columns: int) -> Plan:
     down = ceiling(rows, _MOST_ROWS)
     across = ceiling(panels, _MOST_PANELS_FOR_FEW_ROWS if has_few_rows else _MOST_PANELS)
     if max(rows, HEIGHT) * depth * panels * PANEL_WIDTH >= _SMALLEST_SHARED_WORK:
-        across = max(across, min(ceiling(_TASKS_WANTED, down), panels // _FEWEST_PANELS))
-        across = min(ceiling(across, _TASK_MULTIPLE) * _TASK_MULTIPLE, panels)
-        if across < _TASK_MULTIPLE:
-            down = min(ceiling(down, _TASK_MULTIPLE) * _TASK_MULTIPLE, ceiling(rows, HEIGHT))
+        across = max(across, min(ceiling(TASKS_WANTED, down), panels // _FEWEST_PANELS))
+        across = min(ceiling(across, TASK_MULTIPLE) * TASK_MULTIPLE, panels)
+        if across < TASK_MULTIPLE:
+            down = min(ceiling(down, TASK_MULTIPLE) * TASK_MULTIPLE, ceiling(rows, HEIGHT))
     task_rows = ceiling(rows, down * HEIGHT) * HEIGHT
     blocks = ceiling(depth, _MOST_DEPTH_FOR_FEW_ROWS if has_few_rows else _MOST_DEPTH)
     # Even, because int16 is multiplied in pairs.
