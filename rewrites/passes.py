@@ -18,6 +18,7 @@ from opwright.rewrites.engine.rule import GraphPass, Stage
 from opwright.rewrites.fuse.attention.growing_cache import fuse_growing_cache
 from opwright.rewrites.fuse.attention.logits import SOFTMAX_OP
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
+from opwright.rewrites.fuse.linear.sharing import hand_over_ranges, join_integer_products
 from opwright.rewrites.fuse.low_bit.joining import join_low_bit_products
 from opwright.rewrites.fuse.padding.packing import skip_padded_rows
 from opwright.rewrites.lower.standard.quantize import dequantize_weights_too
@@ -101,6 +102,8 @@ PASSES = (
     Pass(Stage.FUSE_LATE, _has_joined_products),
     Pass(fuse_growing_cache, _has_fused_attention),
     Pass(skip_padded_rows, _has_fused_attention),
+    Pass(join_integer_products, _fuses),
+    Pass(hand_over_ranges, _fuses),
     Pass(Stage.REDUCE_PRECISION, _allows_16_bits),
     Pass(Stage.LOWER, _fuses, only_after_a_change=True),
     Pass(join_slices, _folds),

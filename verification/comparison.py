@@ -17,7 +17,7 @@ from opwright.models.inputs import conform
 from opwright.models.runners import Runner
 from opwright.ops import catalog
 from opwright.session import why_no_kernels
-from opwright.verification import locating, running
+from opwright.verification import live_rows, locating, running
 from opwright.verification.difference import (
     Errors,
     Tolerance,
@@ -67,9 +67,14 @@ class _Difference(NamedTuple):
 class _Truth:
     """The original on one engine, and what it takes to look into a difference from it."""
 
-    def __init__(self, model: ir.Model, engine: Engine) -> None:
+    def __init__(self, model: ir.Model, engine: Engine, packed: ir.Model | None) -> None:
+        """If `packed` is given, this leaves the same rows out of its ranges as that does."""
         self.engine = engine
+        if packed is not None:
+            model = live_rows.without_padded_rows(model, packed)
+            engine = live_rows.knowing_the_rows(engine, packed)
         self.run = engine.open(model)
+        self.steps_to = functools.partial(Steps, model, engine)
         self.sensitivity = functools.cache(functools.partial(Sensitivity, model, engine))
         self.steps: dict[Engine, Steps] = {}
 
@@ -107,7 +112,7 @@ class Comparison:
             return Verification("mismatch", difference)
         given = [conform(feeds, self.original.graph) for feeds in given]
         try:
-            truth = _Truth(self.original, STOCK)
+            truth = _Truth(self.original, STOCK, self._packed)
         except RunError:
             truth = self._stand_in
         try:
@@ -158,7 +163,15 @@ class Comparison:
 
     @functools.cached_property
     def _stand_in(self) -> _Truth:
-        return _Truth(self.original, running.node_by_node(self._mended, is_lenient=True))
+        engine = running.node_by_node(self._mended, is_lenient=True)
+        return _Truth(self.original, engine, self._packed)
+
+    @functools.cached_property
+    def _packed(self) -> ir.Model | None:
+        is_narrower = self.ignore_padding and live_rows.has_narrower_ranges(
+            self.original, self.other
+        )
+        return self.other if is_narrower else None
 
     def _open_other(self, must_load: bool) -> None:
         if (reason := why_no_kernels()) and running.has_custom_ops(self.other):
@@ -294,9 +307,7 @@ class Comparison:
 
     def _steps(self, truth: _Truth, engine: Engine) -> Steps:
         tolerance = dataclasses.replace(self._tolerance_on(engine), one_step=True)
-        steps = Steps(
-            self.original, truth.engine, self.other, engine, tolerance, self.ignore_padding
-        )
+        steps = truth.steps_to(self.other, engine, tolerance, self.ignore_padding)
         return truth.steps.setdefault(engine, steps)
 
     def _tolerance_on(self, engine: Engine) -> Tolerance:
@@ -334,6 +345,8 @@ class Comparison:
     def _verified(self, truth: _Truth) -> Verification:
         if self._has_16_bit_kernels:
             self._remarks["the kernels multiply in 16 bits"] = None
+        if self._packed is not None:
+            self._remarks["padded rows were left out of the original's ranges too"] = None
         if self._movement is not None:
             remark = f"last-bit changes move the original by {self._movement:.2g} (relative RMS)"
             self._remarks[f"{remark}, so the two were also compared value by value"] = None

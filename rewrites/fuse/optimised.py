@@ -8,7 +8,7 @@ import onnx_ir as ir
 from opwright.graph import removal
 from opwright.graph.builder import Builder, Decline, Value
 from opwright.graph.constants import is_constant
-from opwright.graph.matching import operands
+from opwright.graph.matching import made_by, operands
 from opwright.graph.patterns import is_private
 from opwright.models import dtypes
 from opwright.models.graphs import element_type
@@ -21,6 +21,7 @@ from opwright.rewrites.lower.microsoft.attention import (
     microsoft_attention,
     microsoft_multi_head_attention,
 )
+from opwright.rewrites.lower.microsoft.dynamic_quantization import microsoft_quantized_attention
 from opwright.rewrites.lower.microsoft.fused_layers import microsoft_fused_gemm
 from opwright.rewrites.lower.reading import is_wanted, outputs_for
 
@@ -64,6 +65,16 @@ def open_attention(g: Site, node: ir.Node) -> Replacement:
     if g.dtype(x) != dtypes.FLOAT32:
         raise Decline(f"there is no kernel for {g.dtype(x)}")
     return _ATTENTIONS[node.op_type].apply(g, node)
+
+
+@rule(Stage.FUSE, "com.microsoft::QAttention")
+def open_quantized_attention(g: Site, node: ir.Node) -> Replacement:
+    """Run onnxruntime's QAttention on the IntegerLinear and MaskedAttention kernels."""
+    if any(node.inputs[8:]) or is_wanted(node, 1):
+        raise Decline("it has a cache, which onnxruntime's own kernel extends with fewer copies")
+    if not made_by(node.inputs[0], "DynamicQuantizeLinear"):
+        raise Decline("its input does not come from a DynamicQuantizeLinear")
+    return microsoft_quantized_attention.apply(g, node)
 
 
 @rule(Stage.FUSE, *_roots(_PRODUCTS))

@@ -229,6 +229,16 @@ def _optimised(source: Path, path: Path, name: str) -> None:
     onnx.save(model.model, path)
 
 
+def _quantized(name: str, form: str, path: Path) -> None:
+    from onnxruntime import quantization
+
+    logging.disable(logging.WARNING)
+    source = model_file(name, "optimised" if form == "optimised-int8" else "torchscript")
+    kind = quantization.QuantType.QUInt8 if form == "uint8" else quantization.QuantType.QInt8
+    options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+    quantization.quantize_dynamic(source, path, weight_type=kind, extra_options=options)
+
+
 _CONVERSIONS = {"float16": _in_float16, "extended": _saved_by_a_session, "optimised": _optimised}
 
 
@@ -237,7 +247,15 @@ def model_file(name: str, form: str = "") -> Path:
 
     "float16" and "optimised" are written by onnxruntime.transformers, and "extended" is saved by a
     session at that level. "any-size" is exported with every axis dynamic, as optimum does.
+    "int8" and "uint8" are what `quantize_dynamic` makes of the "torchscript" export, and
+    "optimised-int8" of the optimised one.
     """
+    if form in ("int8", "uint8", "optimised-int8"):
+        return cached(
+            f"{name.removesuffix('.onnx')}-{form}", lambda path: _quantized(name, form, path)
+        )
+    if form == "torchscript":
+        return published(name) if name.endswith(".onnx") else exported(name, form)
     if form == "any-size":
         return exported(name, "torchscript", all_dynamic=True)
     if not form:

@@ -69,7 +69,9 @@ def example_of(op: Op, choices: Choices) -> Example:
     if op in _MAKERS:
         return _checked(op, _MAKERS[op](choices))
     choices.allow_only(op.name)
-    for sample in sorted(_small_samples(op), key=_clarity, reverse=True):
+    # Larger samples are a last resort, for an op whose smallest tensors cannot be cropped.
+    by_size = (_small_samples(op, most) for most in (_MOST_UNCROPPED, _MOST_ELEMENTS))
+    for sample in (each for some in by_size for each in sorted(some, key=_clarity, reverse=True)):
         try:
             example = _checked(op, sample)
         except InputError:  # cropping broke it
@@ -90,7 +92,7 @@ def _checked(op: Op, sample: Sample) -> Example:
         raise InputError(f"{op.name} refuses this call: {error}") from error
 
 
-def _small_samples(op: Op) -> Iterator[Sample]:
+def _small_samples(op: Op, most_uncropped: int) -> Iterator[Sample]:
     """The op's own samples, in float32 if it takes that, with large tensors cropped."""
     if op.samples is None:
         return
@@ -100,7 +102,7 @@ def _small_samples(op: Op) -> Iterator[Sample]:
     for sample in op.samples(np.random.default_rng(0), *binding.values()):
         if sample.raises is None:
             yield Sample(*map(_cropped, sample.inputs), **sample.attributes)
-            if all(data is None or data.size <= _MOST_UNCROPPED for data in sample.inputs):
+            if all(data is None or data.size <= most_uncropped for data in sample.inputs):
                 yield sample  # for an op that fixes a size which cropping would change
 
 

@@ -102,12 +102,6 @@ def _in_four_bits(path: Path) -> None:
     onnx.save(quantizer.model.model, path)
 
 
-def _quantized_e5(path: Path) -> None:
-    from onnxruntime.quantization import quantize_dynamic
-
-    quantize_dynamic(exported("e5", "torchscript"), path)
-
-
 def _chat_model(path: Path) -> None:
     import huggingface_hub
 
@@ -134,7 +128,7 @@ SUBJECTS = {
     "minilm-float16": Subject(lambda: model_file("model.onnx", "float16"), _SENTENCES),
     "minilm-int8": Subject(lambda: published("model_quantized.onnx"), _SENTENCES),
     "minilm-int4": Subject(lambda: cached("minilm-int4", _in_four_bits), _SENTENCES),
-    "e5-int8": Subject(lambda: cached("e5-int8", _quantized_e5), _text("e5")),
+    "e5-int8": Subject(lambda: model_file("e5", "int8"), _text("e5")),
     "cross-encoder": Subject(lambda: exported("cross-encoder"), _text("cross-encoder")),
     "bert": Subject(lambda: exported("bert", "torchscript"), _text("bert"), _FEW),
     "distilgpt2": Subject(

@@ -27,13 +27,15 @@ from opwright.ops.builtin.linear_layer.cpu_blocks import TASK_MULTIPLE, TASKS_WA
 from opwright.ops.kernel import Context, jit, parallel_for, scratch, simd, tiles
 from opwright.ops.kernel.integers import HAS_BYTE_PRODUCTS, as_float32
 from opwright.ops.kernel.memory import prefetch
-from opwright.ops.kernel.native import array_at, jit_inline
+from opwright.ops.kernel.native import address_of, array_at, jit_inline
 from opwright.ops.kernel.simd_math import ZERO
 from opwright.ops.kernel.tiles import TILE_SIZE, WIDTH, add_product_of_bytes, store_tile, tile_of
 
 # Without an instruction for bytes, the widened factors need registers too.
 _HEIGHT = tiles.HEIGHT if HAS_BYTE_PRODUCTS or simd.VECTOR_REGISTERS == 32 else 4
 _STEP_BYTES = PANEL_WIDTH * GROUP
+# An activation is a long chain of steps, so it takes many registers at once to keep the CPU busy.
+_ACTIVATED_AT_ONCE = (4 if simd.VECTOR_REGISTERS == 32 else 2) * WIDTH
 # From here on, tasks share out the rows and not the columns.
 _MANY_ROWS = 256
 _MOST_TASK_ROWS, _FEWEST_ROW_TASKS = 64, 8
@@ -104,30 +106,43 @@ def _correct_for_zero_points(sums: Array, row_sums: Array, zero_points: Array) -
 
 
 @jit_inline
+def _scaled_row(at: _Columns, sums: Array, row: int) -> Any:
+    return as_float32(simd.load(sums, row * WIDTH, WIDTH)) * at.factors
+
+
+@jit_inline
+def _write_row(results: Results, at: _Columns, row: int, result: Any, count: int) -> Any:
+    place = row * at.out_stride
+    if results.residual.size:
+        result = result + simd.load_first(results.residual, place + at.first, WIDTH, count)
+    simd.store_first(at.out, place, result, count)
+    return result
+
+
+@jit_inline
 def _write_tile(
     results: Results,
     at: _Columns,
     sums: Array,
-    row: int,
+    top: int,
     rows: int,
     count: int,
-    is_plain: bool,
     ends: tuple[Any, Any],
 ) -> tuple[Any, Any]:
-    """Returns the range so far. A plain tile needs no rounding, no activation and no range."""
-    for index in range(rows):
-        place = (row + index) * at.out_stride
-        result = as_float32(simd.load(sums, index * WIDTH, WIDTH)) * at.factors
-        if not is_plain and results.is_rounded:
+    """Returns the range so far. Lanes past the last column hold zeros, which do not widen it."""
+    floats = array_at(address_of(sums), TILE_SIZE, np.float32)
+    for row in range(rows):
+        result = _scaled_row(at, sums, row)
+        if results.is_rounded:
             result = rounded_to(results.rounding, result)
-        result = result + at.bias
-        if not is_plain:
-            result = activate(result, results.activation)
-        if results.residual.size:
-            result = result + simd.load_first(results.residual, place + at.first, WIDTH, count)
-        simd.store_first(at.out, place, result, count)
-        if not is_plain:
-            ends = widened(ends[0], ends[1], result)  # lanes past the last column hold zeros
+        simd.store(floats, row * WIDTH, result + at.bias)
+    for place in range(0, rows * WIDTH, _ACTIVATED_AT_ONCE):
+        left = rows * WIDTH - place
+        values = simd.load_first(floats, place, _ACTIVATED_AT_ONCE, left)
+        simd.store_first(floats, place, activate(values, results.activation), left)
+    for row in range(rows):
+        result = _write_row(results, at, top + row, simd.load(floats, row * WIDTH, WIDTH), count)
+        ends = widened(ends[0], ends[1], result)
     return ends
 
 
@@ -192,13 +207,15 @@ def _multiply_task(
             if x.sums.size:
                 zero_points = operands.zero_points[column:]
                 _correct_for_zero_points(sums, x.sums[row : row + height], zero_points)
-            # With constants, the loop is unrolled and needs no masks and no branches.
-            if is_plain and count >= WIDTH and height == _HEIGHT:
-                _write_tile(results, at, sums, top + row, _HEIGHT, WIDTH, True, ends)
-            elif count >= WIDTH:
-                ends = _write_tile(results, at, sums, top + row, height, WIDTH, False, ends)
+            # With constant sizes, the loops are unrolled and need no masks.
+            if count < WIDTH or height < _HEIGHT:
+                ends = _write_tile(results, at, sums, top + row, height, count, ends)
+            elif not is_plain:
+                ends = _write_tile(results, at, sums, top + row, _HEIGHT, WIDTH, ends)
             else:
-                ends = _write_tile(results, at, sums, top + row, height, count, False, ends)
+                for index in range(_HEIGHT):
+                    result = _scaled_row(at, sums, index) + at.bias
+                    _write_row(results, at, top + row + index, result, WIDTH)
     note_range(ranges, task, ends[0], ends[1])
 
 

@@ -119,7 +119,7 @@ def quantize_rows(x: Array, depth: int, grid: Grid, target: Bytes, first: int, l
             steps = _shifted_steps(simd.load_first(x, start + whole, WIDTH, depth - whole), grid)
             simd.store_first(out, whole, lowest_bytes(steps + grid.zero), depth - whole)
         if target.sums.size:
-            total = 0
+            total = np.int64(0)
             for index in range(depth):
                 total += np.int64(out[index])
             target.sums[row] = total

@@ -69,7 +69,7 @@ def to_panels(weights: Array) -> Array:
     return np.ascontiguousarray(split.transpose(np.argsort(_TO_MATRIX)))
 
 
-def sums_of(weights: Array, zero_points: Array | int) -> Array:
+def sums_of(weights: Array, zero_points: Array) -> Array:
     offsets = len(weights) * np.asarray(zero_points, np.int64)
     return np.asarray(weights.sum(0, np.int64) - offsets).astype(np.int32)
 

@@ -1,24 +1,30 @@
-"""An activation after LinearLayer, and the gate of a gated MLP."""
+"""An activation after a linear layer, and the gate of a gated MLP."""
 
 from opwright.graph.patterns import Match, capture, gelu, op, silu
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
-from opwright.rewrites.fuse.linear.products import WITHOUT_RESIDUAL, call_layer, layer
+from opwright.rewrites.fuse.linear.products import (
+    FLOAT_LAYER,
+    WITHOUT_RESIDUAL,
+    amended,
+    call_layer,
+    layer,
+)
 
 _PLAIN = WITHOUT_RESIDUAL.where(lambda g, m: m["activation"] == "none")
 _ACTIVATED = (
     op.Relu(_PLAIN).named("relu") | gelu(_PLAIN, approximate=capture("form")) | silu(_PLAIN)
 )
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
-_GATED = op.Mul(WITHOUT_RESIDUAL, layer("up", "up_bias", capture("second"), "up product")).where(
+_GATED = op.Mul(FLOAT_LAYER, layer("up", "up_bias", capture("second"), "up product")).where(
     lambda g, m: m["second"] == "none" and m["product"] is not m["up product"]
 )
 
 
 @rule(Stage.FUSE_LATE, _ACTIVATED)
 def fuse_linear_activation(g: Site, m: Match) -> Replacement:
-    """Let LinearLayer apply Relu, Gelu or SiLU as it writes its result."""
+    """Let a linear layer apply Relu, Gelu or SiLU as it writes its result."""
     name = _GELUS.get(m["form"]) if "form" in m else "relu" if "relu" in m else "silu"
-    return [call_layer(g, m, m["x"], m["weights"], m["bias"], activation=name)] if name else None
+    return [amended(g, m, name)] if name else None
 
 
 @rule(Stage.FUSE_LATE, _GATED)

@@ -11,12 +11,13 @@ import onnx_ir as ir
 
 from opwright.graph.builder import Builder, Decline, Value
 from opwright.models import dtypes
-from opwright.models.graphs import describe, op_name
+from opwright.models.graphs import describe, element_type, op_name
 from opwright.ops.builtin.masked_attention import packed
 from opwright.ops.builtin.masked_attention.definition import MASKED_ATTENTION
 from opwright.rewrites.engine.rule import Site, graph_pass
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
 from opwright.rewrites.fuse.float16 import as_float32, is_unrounded
+from opwright.rewrites.fuse.linear.sharing import finds_its_range
 from opwright.rewrites.fuse.padding import liveness
 from opwright.rewrites.fuse.padding.region import (
     Region,
@@ -24,6 +25,14 @@ from opwright.rewrites.fuse.padding.region import (
     first_masked_attention,
     row_inputs,
 )
+
+# Where packing narrows the ranges of quantization, verification finds the flags of the packed
+# rows under this name, and each packed value under `packed_name`.
+PACKED_ROWS = "packed#rows"
+
+
+def packed_name(name: str) -> str:
+    return f"{name}#packed"
 
 
 @graph_pass(start=first_masked_attention)
@@ -44,6 +53,12 @@ class _Packer:
             raise Decline(
                 f"the output {self._outputs[0].name!r} holds the padded rows; "
                 "--ignore-padding says that they are not read"
+            )
+        self._quantizers = list(filter(finds_its_range, region.nodes))
+        if self._quantizers and not ignore_padding:
+            raise Decline(
+                f"{describe(self._quantizers[0])} quantizes over a range that includes the padded "
+                "rows; --ignore-padding leaves them out of it"
             )
         self._readers = [(node, index) for node, index in region.exits if node.op_type != "Shape"]
         self._sizes = g.Slice(
@@ -116,6 +131,8 @@ class _Packer:
         g, first_only = self._g, self._nodes_read_at_first_token()
         for node in self._region.nodes:
             self._copy(node, node in first_only)
+        if self._quantizers:
+            self._name_for_verification()
         pairs: dict[Value, Value] = {}
         for node, _ in self._region.exits:
             if node.op_type == "Shape":
@@ -137,12 +154,24 @@ class _Packer:
                 g.facts.annotate(value, (g.dim(value, 0), None, g.dim(value, 2)))
         return pairs
 
+    def _name_for_verification(self) -> None:
+        self._inside.name = PACKED_ROWS
+        for value, rows in self._all_rows.items():
+            if (
+                value.name
+                and self._region.holds_rows(value)
+                and element_type(rows) == dtypes.FLOAT32
+            ):
+                rows.name = packed_name(value.name)
+
     def _nodes_read_at_first_token(self) -> set[ir.Node]:
         """The nodes whose first token alone is read, as in a classifier's last layer."""
         reads_first = {use for use in self._readers if liveness.positions_read(*use) == [0]}
         chosen: set[ir.Node] = set()
         for node in reversed(self._region.nodes):
             uses = [use for value in node.outputs for use in value.uses()]
+            if finds_its_range(node):  # which takes every live row
+                continue
             if not any(value.is_graph_output() for value in node.outputs) and all(
                 use in reads_first or use.node.op_type == "Shape" for use in uses
             ):
@@ -159,6 +188,8 @@ class _Packer:
             assert source is not None
             takes_first = is_first_only and (index == 0 or not is_attention)
             inputs[index] = self._first_rows_of(source) if takes_first else self._all_rows[source]
+        if finds_its_range(node):  # it may be handed that range by an earlier copy
+            inputs = [each and self._all_rows.get(each, each) for each in inputs]
         if is_attention:
             *rest, mask, bias, _ = MASKED_ATTENTION.padded(inputs)
             inputs = [*rest, self._masking(mask), self._masking(bias), self._spans]

@@ -15,6 +15,7 @@ from opwright.ops.builtin.rotary.definition import ROTARY
 from opwright.ops.record import Op
 from opwright.ops.shapes import Dims, Spec
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
+from opwright.rewrites.fuse.linear.sharing import finds_its_range
 from opwright.rewrites.fuse.masked_fill import FILL_OP
 
 _ELEMENTWISE = {
@@ -161,6 +162,8 @@ def _is_self_attention(region: Region, node: ir.Node) -> bool:
 
 
 def _is_row_wise(region: Region, node: ir.Node) -> bool:
+    if finds_its_range(node):  # but for that range, which the packer looks into
+        return region.holds_rows(node.inputs[0]) and region.holds_rows(node.outputs[0])
     used = [value for value in node.outputs if value.uses() or value.is_graph_output()]
     if not all(map(region.holds_rows, used)) or not (rows := row_inputs(region, node)):
         return False
