@@ -71,6 +71,8 @@ def fused_samples(op, opset):
             model, feeds = sample_model(op, sample, dynamic=True, constants=constants, opset=opset)
             model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import, True)
             fused = opwright.rewrite(model, fuse=True, verify=False).to_proto()
+            if any(node.domain for body in fused.functions for node in body.node):
+                continue  # the body is the original's own node, with that node's faults
             keywords = op.keywords(sample.attributes, len(model.graph.output))
             with np.errstate(all="ignore"):
                 cases.append((fused, feeds, op.evaluate(sample.inputs, keywords), sample))

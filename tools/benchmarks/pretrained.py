@@ -158,12 +158,16 @@ MODELS = {
 }
 
 
+def models_folder() -> Path:
+    folder = Path(os.environ.get("OPWRIGHT_MODELS_DIR") or platformdirs.user_cache_dir("opwright"))
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
 def cached(name: str, write: Callable[[Path], object]) -> Path:
     """The model file of this name, which `write` makes the first time."""
-    folder = Path(os.environ.get("OPWRIGHT_MODELS_DIR") or platformdirs.user_cache_dir("opwright"))
-    path = folder / f"{name}.onnx"
+    path = models_folder() / f"{name}.onnx"
     if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
         with files.replacing(path) as scratch:
             write(scratch)
     return path

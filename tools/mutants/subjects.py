@@ -1,9 +1,6 @@
 """The pretrained models that defects are planted in, and realistic inputs for each."""
 
 import functools
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +9,12 @@ import numpy as np
 import onnx
 
 from opwright.models.dtypes import Array
+from opwright.tools.benchmarks import chat_models
 from opwright.tools.benchmarks.pretrained import MODELS, cached, exported, model_file, published
 
 Feeds = dict[str, Array]
 
-_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CHAT_LAYERS, _CHAT_KEY_HEADS, _CHAT_HEAD_SIZE = 30, 3, 64
-_BUILD_SECONDS = 900
 _PROMPT_LENGTH = 300
 _FEW = 12
 _PROSE = (
@@ -103,16 +99,7 @@ def _in_four_bits(path: Path) -> None:
 
 
 def _chat_model(path: Path) -> None:
-    import huggingface_hub
-
-    source = huggingface_hub.snapshot_download(
-        _CHAT_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        build = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", source]
-        options = ["-p", "int4", "-e", "cpu", "-o", folder, "-c", f"{folder}/cache"]
-        subprocess.run([*build, *options], check=True, timeout=_BUILD_SECONDS, capture_output=True)
-        onnx.save(onnx.load(Path(folder, "model.onnx")), path)
+    onnx.save(onnx.load(chat_models.built() / chat_models.MODEL_FILE), path)
 
 
 _CHAT_CACHES = [
@@ -143,7 +130,7 @@ SUBJECTS = {
     "smollm2-int4": Subject(
         lambda: cached("smollm2-int4", _chat_model),
         _decoding(
-            _CHAT_MODEL,
+            chat_models.REPOSITORY,
             dict.fromkeys(_CHAT_CACHES, _NO_CHAT_CACHE),
             lambda present: dict(zip(_CHAT_CACHES, present, strict=True)),
         ),
