@@ -146,7 +146,7 @@ def _attend(
 def counted_mask(lengths: Value) -> Value | None:
     """The mask of [batch, tokens] whose ones were counted to give these lengths."""
     lengths, mask = look_through(lengths, "Cast"), None
-    if node := made_by(lengths, f"{DOMAIN}::EmbedLayerNormalization"):
+    if node := made_by(lengths, *(f"{DOMAIN}::{q}EmbedLayerNormalization" for q in ("", "Q"))):
         mask = node.inputs[7] if len(node.inputs) > 7 else None
     elif node := made_by(lengths, "ReduceSum"):
         mask = node.inputs[0]
