@@ -36,6 +36,9 @@ _CORRECTLY_ROUNDED = frozenset(("Add", "Cast", "Div", "Mul", "Sub"))
 _READING_MASKS = frozenset(("Exp", "LogSoftmax", "MaskedSoftmax", "Softmax"))
 # Where one of these gives exactly 1, another approximation of it may not.
 _SATURATING = frozenset(("Erf", "Sigmoid", "Tanh"))
+# These hide a sum of 1 and nearly -1, so far below zero their error follows x and not the result.
+_GELUS = frozenset(("BiasGelu", "FastGelu", "Gelu"))
+_END_OF_GELUS_TAIL = -6.0
 
 
 def draw(number: int) -> dict[str, Array]:
@@ -119,7 +122,12 @@ class _NoiseWriter:
             is_fractional = emit("Less", emit("Floor", x), x)
             change = emit("Mul", change, emit("Cast", is_fractional, to=int(ir.DataType.FLOAT)))
         factor = emit("Add", self._cast(change, ir.DataType.FLOAT, wide), self._constant(1, wide))
-        moved = self._cast(emit("Mul", x, factor), wide, ir.DataType.from_numpy(dtype))
+        moved = emit("Mul", x, factor)
+        if producer and producer.op_type in _GELUS and dtype == dtypes.FLOAT32:
+            below = emit("Min", *filter(None, producer.inputs[:1]), self._constant(0))
+            term = emit("Mul", emit("Max", below, self._constant(_END_OF_GELUS_TAIL)), change)
+            moved = emit("Add", moved, emit("Mul", term, self._constant(0.5)))
+        moved = self._cast(moved, wide, ir.DataType.from_numpy(dtype))
         if producer is None:
             graph.insert_before(graph[0], self._nodes)
         else:

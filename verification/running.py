@@ -38,6 +38,8 @@ def open_runner(
 ) -> runners.OnnxRuntimeRunner:
     options = runners.quiet_options()
     options.enable_cpu_mem_arena = False  # several sessions are open, and each would keep its peak
+    # Without VNNI, onnxruntime's sums of bytes saturate unless it is asked for exact ones.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     if with_kernels and has_custom_ops(model):
         session.register(options)
     if session.EXTENSIONS_DOMAIN in model.opset_imports:

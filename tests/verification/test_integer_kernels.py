@@ -36,3 +36,16 @@ def test_ties_may_fall_either_way():
 @pytest.mark.parametrize("defect", [{"offset": 1}, {"factor": 1.01}])
 def test_a_wrong_zero_point_or_scale_is_caught(defect):
     assert opwright.verify(original(), in_floats(**defect)).status == "mismatch"
+
+
+def gelu_layer(form):
+    """Half of the columns lie in the tail, where onnxruntime's Gelu has only a few digits."""
+    text = f"""g (float[6, 128] x) => (float[6, 128] y) {{ small = Tanh(x)  p = MatMul(small, w)
+        h = Add(p, shift)  y = Gelu<approximate = "{form}">(h) }}"""
+    return model(text, 20, w=np.eye(128, dtype=F32), shift=np.tile(F32([2, -4.5]), 64))
+
+
+def test_gelus_own_error_in_its_tail_is_allowed_for_and_another_formula_is_not():
+    original = gelu_layer("none")
+    assert "value by value" in opwright.rewrite(original, fuse=True).report.verification.detail
+    assert opwright.verify(original, gelu_layer("tanh")).status == "mismatch"

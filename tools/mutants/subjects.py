@@ -35,7 +35,7 @@ class Subject:
     """How many to plant. Fewer in a large model, which takes long to load."""
 
 
-def _tokens(repository: str, batch: int, length: int) -> Array:
+def prose_tokens(repository: str, batch: int, length: int) -> Array:
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
@@ -50,7 +50,7 @@ def _text(name: str, segments: bool = False) -> Callable[[Path], list[Feeds]]:
         feeds = MODELS[name].inputs(batch, length)
         mask = feeds["attention_mask"] if batch > 1 else np.ones((1, length), np.int64)
         feeds |= {
-            "input_ids": _tokens(MODELS[name].repository, batch, length) * mask,
+            "input_ids": prose_tokens(MODELS[name].repository, batch, length) * mask,
             "attention_mask": mask,
         }
         second_half = mask * (np.arange(length) >= length // 2)
@@ -80,7 +80,7 @@ def _decoding(
     def inputs(path: Path) -> list[Feeds]:
         import onnxruntime
 
-        tokens = _tokens(repository, 1, _PROMPT_LENGTH + 1)
+        tokens = prose_tokens(repository, 1, _PROMPT_LENGTH + 1)
         mask = np.ones_like(tokens)
         prompt = {"input_ids": tokens[:, :-1], "attention_mask": mask[:, :-1]} | empty
         _, *present = onnxruntime.InferenceSession(path).run(None, prompt)

@@ -166,12 +166,12 @@ class _Packer:
 
     def _nodes_read_at_first_token(self) -> set[ir.Node]:
         """The nodes whose first token alone is read, as in a classifier's last layer."""
+        if self._quantizers:  # whose ranges take in every live row
+            return set()
         reads_first = {use for use in self._readers if liveness.positions_read(*use) == [0]}
         chosen: set[ir.Node] = set()
         for node in reversed(self._region.nodes):
             uses = [use for value in node.outputs for use in value.uses()]
-            if finds_its_range(node):  # which takes every live row
-                continue
             if not any(value.is_graph_output() for value in node.outputs) and all(
                 use in reads_first or use.node.op_type == "Shape" for use in uses
             ):
