@@ -39,6 +39,8 @@ _SATURATING = frozenset(("Erf", "Sigmoid", "Tanh"))
 # These hide a sum of 1 and nearly -1, so far below zero their error follows x and not the result.
 _GELUS = frozenset(("BiasGelu", "FastGelu", "Gelu"))
 _END_OF_GELUS_TAIL = -6.0
+# onnxruntime's Sigmoid is off by a last bit of 1 however small the result: it is 0 from about -16.
+_SIGMOID_SPAN = 2 * float(np.finfo(np.float32).eps)
 
 
 def draw(number: int) -> dict[str, Array]:
@@ -127,6 +129,9 @@ class _NoiseWriter:
             below = emit("Min", *filter(None, producer.inputs[:1]), self._constant(0))
             term = emit("Mul", emit("Max", below, self._constant(_END_OF_GELUS_TAIL)), change)
             moved = emit("Add", moved, emit("Mul", term, self._constant(0.5)))
+        elif producer and producer.op_type == "Sigmoid" and dtype == dtypes.FLOAT32:
+            offset = emit("Mul", hashed, self._constant(_SIGMOID_SPAN))
+            moved = emit("Abs", emit("Add", moved, offset))
         moved = self._cast(moved, wide, ir.DataType.from_numpy(dtype))
         if producer is None:
             graph.insert_before(graph[0], self._nodes)

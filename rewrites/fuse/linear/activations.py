@@ -1,7 +1,8 @@
 """An activation after a linear layer, and the gate of a gated MLP."""
 
-from opwright.graph.patterns import Match, capture, gelu, op, silu
+from opwright.graph.patterns import Match, capture, op
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.fuse.epilogues import activated, activation_name
 from opwright.rewrites.fuse.linear.products import (
     FLOAT_LAYER,
     WITHOUT_RESIDUAL,
@@ -11,19 +12,15 @@ from opwright.rewrites.fuse.linear.products import (
 )
 
 _PLAIN = WITHOUT_RESIDUAL.where(lambda g, m: m["activation"] == "none")
-_ACTIVATED = (
-    op.Relu(_PLAIN).named("relu") | gelu(_PLAIN, approximate=capture("form")) | silu(_PLAIN)
-)
-_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 _GATED = op.Mul(FLOAT_LAYER, layer("up", "up_bias", capture("second"), "up product")).where(
     lambda g, m: m["second"] == "none" and m["product"] is not m["up product"]
 )
 
 
-@rule(Stage.FUSE_LATE, _ACTIVATED)
+@rule(Stage.FUSE_LATE, activated(_PLAIN))
 def fuse_linear_activation(g: Site, m: Match) -> Replacement:
     """Let a linear layer apply Relu, Gelu or SiLU as it writes its result."""
-    name = _GELUS.get(m["form"]) if "form" in m else "relu" if "relu" in m else "silu"
+    name = activation_name(m)
     return [amended(g, m, name)] if name else None
 
 

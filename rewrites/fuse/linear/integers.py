@@ -28,6 +28,7 @@ from opwright.rewrites.lower.quantization import is_single
 from opwright.rewrites.lower.reading import optional_inputs
 
 _BYTES = (dtypes.INT8, dtypes.UINT8)
+_PRODUCTS = ("Conv", "Gemm", "MatMul")
 _FIRST_OPSET_WITH_COLUMN_SCALES = 13
 
 
@@ -198,6 +199,8 @@ def fuse_linear_rounding(g: Site, node: ir.Node) -> Replacement:
     quantize = made_by(node.inputs[0], "QuantizeLinear")
     if quantize is None or not same_grid(quantize, node) or not is_private(quantize.outputs[0]):
         return None
+    if any(reader.op_type in _PRODUCTS for reader in node.outputs[0].consumers()):
+        return None  # which need the pair, to multiply in integers
     product = operands(quantize, 1)[0]
     if not (m := INTEGER_LAYER.match(g, product)) or not is_private(product):
         return None

@@ -34,6 +34,7 @@ from opwright.ops.builtin.linear.definition import LINEAR, from_panels
 from opwright.ops.builtin.linear_layer.definition import LINEAR_LAYER
 from opwright.ops.builtin.tensor_split.definition import TENSOR_SPLIT
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
+from opwright.rewrites.fuse.epilogues import is_residual
 from opwright.rewrites.fuse.float16 import as_float32, is_narrowing, narrowed, undoes_narrowing
 from opwright.rewrites.fuse.linear.weights import contents, is_replaceable, stored
 
@@ -148,11 +149,6 @@ def fuse_linear_of_panels(g: Site, node: ir.Node) -> Replacement:
     return [g.call(LINEAR_LAYER, x, weights, *addends, **attribute_values(node))]
 
 
-def _is_residual(g: Builder, m: Match) -> bool:
-    shape, first_two = g.shape(m["product"]) or (None,), operands(m.node(), 2)
-    return None not in shape and g.shape(m["addend"]) == shape and len(set(first_two)) == 2
-
-
 def _is_bias(g: Builder, m: Match) -> bool:
     columns = g.dim(m["product"], -1) if "panels" in m else g.dim(m["weights"], 1)
     is_plain = (
@@ -164,7 +160,7 @@ def _is_bias(g: Builder, m: Match) -> bool:
 _SUM = op.Add(WITHOUT_RESIDUAL, "addend")
 
 
-@rule(Stage.FUSE_LATE, _SUM.where(_is_bias) | _SUM.where(_is_residual).named("residual"))
+@rule(Stage.FUSE_LATE, _SUM.where(_is_bias) | _SUM.where(is_residual).named("residual"))
 def fuse_linear_addend(g: Site, m: Match) -> Replacement:
     """Let a linear layer add its bias or a residual as it writes its result."""
     return [amended(g, m, **{"residual" if "residual" in m else "bias": m["addend"]})]

@@ -111,6 +111,18 @@ def test_qdq_pairs(product, kind, per_channel, tmp_path):
         assert np.mean(actual != expected) < 1e-3  # a rounding may flip
 
 
+def test_a_pair_between_two_products_goes_into_the_second(tmp_path):
+    text = "g (float[N, 128] x) => (float[N, 128] y) { h = MatMul(x, v)  y = MatMul(h, w) }"
+    source, feeds = (
+        model(text, v=normal(128, 128), w=normal(128, 128, seed=1)),
+        {"x": normal(9, 128)},
+    )
+    original = quantized.static(source, tmp_path, feeds)
+    result = fused(original)
+    assert op_types(result) == ["IntegerLinear"] * 2
+    assert relative_error(run_stock(result, feeds)[0], run_stock(original, feeds)[0]) < 5e-3
+
+
 @slow
 @pytest.mark.parametrize("ops", [["MatMul"], None])
 def test_a_qdq_encoder_verifies(ops, tmp_path):
