@@ -1,4 +1,4 @@
-"""Quantized pretrained encoders. `pytest -m slow -s` prints their distances from the float model."""
+"""Quantized pretrained encoders. With `-s`, it prints their distances from the float model."""
 
 import numpy as np
 import pytest
