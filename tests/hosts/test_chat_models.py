@@ -59,13 +59,13 @@ def test_the_float32_model_generates_the_same_tokens(folders, interface, with_ke
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int4"])
-def test_onnxruntime_genai_runs_the_library(folders, precision, tmp_path):
+def test_onnxruntime_genai_runs_the_library(folders, precision):
     """In int4 a last bit can change a token, so there the interfaces are held to one another."""
     original, fused = folders(precision)
-    library = opwright.build(fused / "model.onnx", tmp_path / "kernels.so").path
+    opwright.build(fused / "model.onnx", fused / chat_models.LIBRARY_FILE)
     prompts = prompts_for(original)
-    oracle = WithGenai(original, None) if precision == "fp32" else WithBinding(fused, True)
-    assert generated(WithGenai(fused, library), prompts) == generated(oracle, prompts)
+    oracle = WithGenai(original, False) if precision == "fp32" else WithBinding(fused, True)
+    assert generated(WithGenai(fused, True), prompts) == generated(oracle, prompts)
 
 
 @pytest.mark.parametrize(("tokens", "past"), [(1, 32), (1, 1000), (1000, 0)])

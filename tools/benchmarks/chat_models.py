@@ -19,6 +19,8 @@ from opwright.tools.benchmarks.pretrained import models_folder
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_FILE = "model.onnx"
+# onnxruntime-genai refuses a library that lies just anywhere, so this goes beside the model.
+LIBRARY_FILE = "kernels.so"
 _BUILD_SECONDS = 1200
 
 
@@ -36,7 +38,8 @@ def built(precision: str = "int4") -> Path:
             subprocess.run(
                 [*build, *options], check=True, timeout=_BUILD_SECONDS, capture_output=True
             )
-            Path(scratch, "model").rename(folder)
+            if not folder.exists():  # another process may have been faster
+                Path(scratch, "model").rename(folder)
     return folder
 
 
@@ -125,15 +128,15 @@ class WithBinding(WithRun):
 
 
 class WithGenai:
-    """onnxruntime-genai, with the kernels of `opwright build` if there is a `library`."""
+    """onnxruntime-genai, which takes the kernels from the folder's `LIBRARY_FILE`."""
 
-    def __init__(self, folder: Path, library: Path | None) -> None:
+    def __init__(self, folder: Path, with_kernels: bool) -> None:
         import onnxruntime_genai
 
         self._genai, config = onnxruntime_genai, onnxruntime_genai.Config(str(folder))
         options: dict[str, Any] = {"intra_op_num_threads": THREADS}
-        if library:
-            options["custom_ops_library"] = str(library)
+        if with_kernels:
+            options["custom_ops_library"] = LIBRARY_FILE
         config.overlay(json.dumps({"model": {"decoder": {"session_options": options}}}))
         self._model = onnxruntime_genai.Model(config)
 

@@ -96,6 +96,12 @@ def _logits(step: Step, scores: Any, query: tuple[int, int, int], key: int, coun
 
 
 @jit_inline
+def _unless_nan(factors: Any) -> Any:
+    """A NaN weight shows in the totals alone, so that NaN in the sums means NaN in the values."""
+    return larger(factors, ZERO)
+
+
+@jit_inline
 def _weigh(state: _State, count: int, stride: int) -> None:
     """Turn a run's logits into weights, and bring what came before to the same peak."""
     peaks = old_peak = simd.load(state.peak, 0, LANES)
@@ -107,10 +113,11 @@ def _weigh(state: _State, count: int, stride: int) -> None:
     totals = simd.load(state.totals, 0, LANES) * decay
     for key in range(0, count, LANES):
         weights = exp(simd.load(state.weights, key, LANES) - shift)
-        simd.store(state.weights, key, weights)
+        simd.store(state.weights, key, _unless_nan(weights))
         totals = totals + weights
     simd.store(state.peak, 0, simd.splat(peak, LANES))
     simd.store(state.totals, 0, totals)
+    decay = _unless_nan(decay)
     for column in range(0, stride, LANES):
         simd.store(state.sums, column, simd.load(state.sums, column, LANES) * decay)
 
@@ -210,7 +217,7 @@ def _join(step: Step, parts: _Parts, plane: int, row: int, out: Array) -> None:
     for task in tasks:
         state = _state_of(parts, task, row)
         decay = exp(simd.load(state.peak, 0, LANES) - shift)
-        simd.store(state.peak, 0, decay)
+        simd.store(state.peak, 0, _unless_nan(decay))
         totals = fma(simd.load(state.totals, 0, LANES), decay, totals)
     weight_total, size = total(totals), step.query.columns
     is_zeroed = gives_zeros(step.masking, weight_total)
@@ -219,7 +226,7 @@ def _join(step: Step, parts: _Parts, plane: int, row: int, out: Array) -> None:
         for task in tasks:
             state = _state_of(parts, task, row)
             sums = fma(simd.load(state.sums, column, LANES), simd.load(state.peak, 0, LANES), sums)
-        result = simd.splat(ZERO, LANES) if is_zeroed else sums / weight_total
+        result = sums * ZERO if is_zeroed else sums / weight_total
         simd.store_first(out, column, result, size - column)
 
 

@@ -106,11 +106,11 @@ def _bandwidth(original: Path, times: Mapping[str, Times]) -> Table:
     return table
 
 
-def _interfaces(label: str, folder: Path, library: Path | None) -> dict[str, Callable[[], Times]]:
+def _interfaces(label: str, folder: Path, with_kernels: bool) -> dict[str, Callable[[], Times]]:
     decoders: dict[str, Callable[[], Decoder]] = {
-        "`session.run`": lambda: WithRun(folder, library is not None),
-        "IOBinding": lambda: WithBinding(folder, library is not None),
-        "onnxruntime-genai": lambda: WithGenai(folder, library),
+        "`session.run`": lambda: WithRun(folder, with_kernels),
+        "IOBinding": lambda: WithBinding(folder, with_kernels),
+        "onnxruntime-genai": lambda: WithGenai(folder, with_kernels),
     }
     return {
         f"{label}, {name}": functools.partial(_time_decoder, decoder)
@@ -122,16 +122,16 @@ def tables() -> Iterator[Table]:
     original = chat_models.built("int4")
     with tempfile.TemporaryDirectory() as folder:
         fused = chat_models.fused_copy(original, Path(folder, "fused"))
-        library = building.build(fused / chat_models.MODEL_FILE, Path(folder, "kernels.so")).path
+        building.build(fused / chat_models.MODEL_FILE, fused / chat_models.LIBRARY_FILE)
         stock, ours = (
-            _interfaces("original", original, None),
-            _interfaces("opwright", fused, library),
+            _interfaces("original", original, False),
+            _interfaces("opwright", fused, True),
         )
         peers = dict(stock)
         if program := os.environ.get("OPWRIGHT_LLAMA_BENCH"):
             model = os.environ["OPWRIGHT_LLAMA_MODEL"]
             peers["llama.cpp, Q4_0"] = functools.partial(_time_llama, program, model)
-        times = _best_times(peers | ours | _interfaces("fused, no kernels", fused, None))
+        times = _best_times(peers | ours | _interfaces("fused, no kernels", fused, False))
     fastest = [*map(min, zip(*(times[name] for name in peers), strict=True))]
     table = Table("SmolLM2-135M in int4, and speed over the fastest peer", ["Runtime", *_CASES])
     for name, each in times.items():
