@@ -20,6 +20,7 @@ from opwright.rewrites.fuse.attention.logits import SOFTMAX_OP
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
 from opwright.rewrites.fuse.linear.sharing import hand_over_ranges, join_integer_products
 from opwright.rewrites.fuse.low_bit.joining import join_low_bit_products
+from opwright.rewrites.fuse.low_bit.tied import store_tied_weights_reshaped
 from opwright.rewrites.fuse.padding.packing import skip_padded_rows
 from opwright.rewrites.lower.standard.quantize import dequantize_weights_too
 from opwright.rewrites.recognize.aten.quantized import QUANTIZING_OPS
@@ -100,6 +101,7 @@ PASSES = (
     Pass(join_low_bit_products, _fuses),
     # A norm that the joined products shared now has one reader.
     Pass(Stage.FUSE_LATE, _has_joined_products),
+    Pass(store_tied_weights_reshaped, _fuses),
     Pass(fuse_growing_cache, _has_fused_attention),
     Pass(skip_padded_rows, _has_fused_attention),
     Pass(join_integer_products, _fuses),

@@ -113,16 +113,26 @@ def decompose(
     from onnx_ir.convenience import convert_attributes
 
     weights, scales, zero_points, float_zero_points, bias, residual, norm_scale, *up = others
-    names = {"depth": "K", "columns": "N"}
-    attributes = {names.get(name, name): value for name, value in layout.items()}
+    depth, columns = layout.pop("depth"), layout.pop("columns")
+    bits, block_size = layout["bits"], layout["block_size"]
+    packing.check_format(depth, columns, bits, block_size)
+    attributes, blocks = {"K": depth, "N": columns, **layout}, -(-depth // block_size)
     if norm_scale is not None:
         x = norm.decompose(g, x, norm_scale, None, None, epsilon=epsilon, centre=0)
 
+    def shaped(value: Value | None, *shape: int) -> Value | None:
+        """onnxruntime asks for these shapes, where the op only counts elements."""
+        return value if value is None or g.shape(value) == shape else g.Reshape(value, list(shape))
+
     def affine(*matrix: Value | None) -> Value:
-        *packed, vector = matrix
-        if vector is not None and g.shape(vector) != (layout["columns"],):  # as onnxruntime asks
-            vector = g.Reshape(vector, [layout["columns"]])
-        inputs = [x, *packed, None, vector]
+        codes, *grid, vector = matrix
+        inputs = [
+            x,
+            shaped(codes, columns, blocks, block_size * bits // 8),
+            *grid,
+            None,
+            shaped(vector, columns),
+        ]
         return g.emit("com.microsoft", "MatMulNBits", inputs, convert_attributes(attributes), 1)[0]
 
     result = affine(weights, scales, zero_points or float_zero_points, bias)

@@ -16,6 +16,7 @@ from opwright.ops.builtin.low_bit_linear import packing
 from opwright.ops.builtin.low_bit_linear.definition import LOW_BIT_LINEAR
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
 from opwright.rewrites.fuse.float16 import as_float32, narrowed
+from opwright.rewrites.fuse.linear.products import swaps_axes
 from opwright.rewrites.fuse.linear.weights import contents, is_replaceable, stored
 from opwright.rewrites.lower.microsoft.coverage import COVERAGE
 from opwright.rewrites.lower.reading import optional_inputs
@@ -79,9 +80,7 @@ _TRANSPOSED = op.Transpose(_DEQUANTIZED).named("transposed")
 def fuse_dequantized_linear(g: Site, m: Match) -> Replacement:
     """Run a MatMul with weights that are dequantized by blocks on the LowBitLinear kernel."""
     x, codes, scales, zeros, block = map(m.get, ("x", "codes", "scales", "zeros", "block"))
-    is_transposed = "transposed" in m and list(
-        m.node("transposed").attributes.get_ints("perm", [1, 0])
-    ) == [1, 0]
+    is_transposed = "transposed" in m and swaps_axes(m.node("transposed"))
     _require_a_kernel(g, x)
     if codes.const_value.dtype not in _BITS_AND_OFFSETS or made_by(x, "DequantizeLinear"):
         return None

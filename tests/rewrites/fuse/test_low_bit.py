@@ -161,6 +161,22 @@ def test_a_norm_that_others_read_stays_a_node():
     assert op_types(fused(model)) == ["Norm", "LowBitLinear"]
 
 
+def test_weights_that_a_table_shares_are_stored_once_in_the_tables_shape():
+    w = Weights()
+    head = w.product("x", 64, 40)
+    model = w.model(f"""g (int64[n] ids) => (T[n,40] y) <int64[2] shape = {{40, 32}}> {{
+        table = Reshape(w0, shape)
+        x = com.microsoft.GatherBlockQuantized<bits = 4, block_size = 32>(table, ids, w1)
+        y = {head} }}""")
+    result = fused(model)
+    assert op_types(result) == ["GatherBlockQuantized", "LowBitLinear"]
+    assert sorted(list(each.dims) for each in result.to_proto().graph.initializer) == [
+        [40, 2],
+        [40, 32],
+    ]
+    assert_runs_alike(result, model, {"ids": np.int64([3, 39])})
+
+
 def test_two_bits_stay_on_onnxruntimes_kernel():
     result = fused(single(Weights(bits=2), 64, 8))
     assert op_types(result) == ["MatMulNBits"]
@@ -212,14 +228,16 @@ def test_blocks_that_matmul_nbits_lacks_stay_as_they_are():
     ],
     ids=["bounds", "avx512", "avx2", "sse2"],
 )
+@pytest.mark.timeout(1200)
 def test_with_bounds_checks_and_on_lesser_cpus(settings):
     if not set(settings.get("NUMBA_CPU_FEATURES", "").split(",")) <= {
         "",
         *host().features.split(","),
     }:
         pytest.skip("this CPU cannot stand in for that one")
-    chosen = "each_format or long_prompt or odd_row or (decoder_block and w0)"
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-m", "", __file__, "-k", chosen]
+    chosen = "each_format or long_prompt or odd_row or LowBitLinear"
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-m", "", "-k", chosen]
+    command += [__file__, "tests/ops/test_op_check.py"]
     done = subprocess.run(
         command, capture_output=True, text=True, cwd=ROOT, env=os.environ | settings
     )
