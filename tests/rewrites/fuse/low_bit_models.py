@@ -35,7 +35,7 @@ class Weights:
             inputs[3] = self.add(self.random.integers(0, 256, shape, np.uint8))
         elif self.zeros == "float":
             inputs[3] = self.add(self.normal(columns, blocks) + 8)
-        inputs += [self.vector(columns)] * bias
+        inputs += [self.vector(columns)] if bias else []
         while inputs[-1] == '""':
             inputs.pop()
         sizes = f"K = {depth}, N = {columns}, bits = {bits}, block_size = {self.block}"
