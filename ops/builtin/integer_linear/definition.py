@@ -229,32 +229,32 @@ def samples(random: np.random.Generator, dtype: DType) -> Iterator[Sample]:
         zeros = random.integers(lowest, highest, columns).astype(dtype) * has_zero_points
         scales = np.asarray(2.0 ** random.integers(-12, -9, columns), np.float32)
         vectors = [scales, sums_of(weights, zeros), zeros if has_zero_points else None]
-        return [to_panels(weights), *vectors]
+        return [to_panels(weights), *vectors, normal(columns)]
 
     # Each choice of present inputs is a kernel to compile, so there are few of them.
-    x, plain = normal(3, 7, 100), layer(100, 77)
+    x, residual = normal(3, 91, 260), normal(3, 91, 353)
+    if dtype == dtypes.UINT8:  # with powers of two, so that every runtime rounds the product alike
+        grids = np.float32(2**-5), np.uint8(99), np.float32(2**-1), np.uint8(131)
+        yield Sample(x, *layer(260, 353), residual, None, *grids, activation="relu")
+        return
+    small, plain = normal(3, 7, 100), layer(100, 77)
     yield Sample(normal(2, 4), *layer(4, 3))
     yield Sample(normal(8), *layer(8, 64))
-    yield Sample(x * 0, *plain)
-    yield Sample(x[:0], *plain)
-    yield Sample(x, *plain, widths=[32, 32, 13], num_outputs=3)
-    yield Sample(x, *plain, widths=[40, 37], num_outputs=2, raises="must start a panel")
-    yield Sample(x, *plain, widths=[32, 32], num_outputs=2, raises="the widths add up")
-    yield Sample(x[..., 1:], *plain, raises="x has depth 99")
-    yield Sample(x, layer(100, 64)[0], *plain[1:], raises="77 scales for 2 panels")
-    yield Sample(x, *plain[:2], np.zeros(5, np.int32), raises="one value for each column")
-    x, bias, residual = normal(3, 91, 260), normal(353), normal(3, 91, 353)
-    full = [*layer(260, 353, has_zero_points=True), bias]
-    if dtype == dtypes.INT8:
-        for activation in ACTIVATIONS:
-            yield Sample(x, *full, residual, np.array(_grid_of(x)), activation=activation)
-        grid = np.array(_grid_of(x[0]))
-        yield Sample(x[0], *full, residual[0], grid, num_outputs=2)
-        yield Sample(x[0], *full, residual, grid, raises="residual must have")
-        yield Sample(x, *full, residual, grid[:1], raises="grid must be")
-    else:  # powers of two, so that no runtime rounds the product another way
-        grids = np.float32(2**-5), np.uint8(99), np.float32(2**-3), np.uint8(131)
-        yield Sample(x, *full, residual, None, *grids, activation="relu")
+    yield Sample(small * 0, *plain)
+    yield Sample(small[:0], *plain)
+    yield Sample(small, *plain, widths=[32, 32, 13], num_outputs=3)
+    yield Sample(small, *plain, widths=[40, 37], num_outputs=2, raises="must start a panel")
+    yield Sample(small, *plain, widths=[32, 32], num_outputs=2, raises="the widths add up")
+    yield Sample(small[..., 1:], *plain, raises="x has depth 99")
+    yield Sample(small, layer(100, 64)[0], *plain[1:], raises="77 scales for 2 panels")
+    yield Sample(small, *plain[:-1], normal(5), raises="one value for each column")
+    full = layer(260, 353, has_zero_points=True)
+    for activation in ACTIVATIONS:
+        yield Sample(x, *full, residual, np.array(_grid_of(x)), activation=activation)
+    grid = np.array(_grid_of(x[0]))
+    yield Sample(x[0], *full, residual[0], grid, num_outputs=2)
+    yield Sample(x[0], *full, residual, grid, raises="residual must have")
+    yield Sample(x, *full, residual, grid[:1], raises="grid must be")
 
 
 INTEGER_LINEAR = define_op(

@@ -53,6 +53,24 @@ def test_every_bit_is_onnxruntimes(kind, per_channel, is_optimised, tmp_path):
         assert_same(run_stock(result, {"x": x}), expected)
 
 
+@pytest.mark.parametrize("odd", [np.inf, -np.inf, 3e38])
+def test_an_extreme_value_spreads_as_in_onnxruntime(odd, tmp_path):
+    original, x = quantized.dynamic(affine(), tmp_path), normal(3, 132)
+    x[1, 5] = odd
+    assert_same(run_with_kernels(fused(original), {"x": x}), run_stock(original, {"x": x}))
+
+
+def test_the_reshapes_and_the_split_of_a_packed_projection_go_in(tmp_path):
+    text = """g (float[2, 5, 128] x) => (float[2, 5, 128] q, float[2, 5, 32] k, float[2, 5, 32] v) {
+        rows = Reshape(x, flat)  p = Gemm(rows, w, b)  whole = Reshape(p, full)
+        q, k, v = Split<axis = 2>(whole, sizes) }"""
+    sizes = {"flat": [10, 128], "full": [2, 5, 192], "sizes": [128, 32, 32]}
+    original = quantized.dynamic(model(text, w=normal(128, 192), b=normal(192), **sizes), tmp_path)
+    result, feeds = fused(original), {"x": normal(2, 5, 128)}
+    assert op_types(result) == ["IntegerLinear"]
+    assert_same(run_with_kernels(result, feeds), run_stock(original, feeds))
+
+
 def by_hand(weights, product="MatMulInteger(q, w, z)", scale=F32(1)):  # noqa: B008
     depth, columns = weights.shape
     text = f"""g (float[N, {depth}] x) => (float[N, {columns}] y) {{
