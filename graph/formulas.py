@@ -25,6 +25,15 @@ SIZE_OPERANDS = {
     "Tile": (1,),
     "TopK": (1,),
 }
+# The axis of the first input, and the input and the axis whose size it must have.
+_WEIGHTED_AXES = {
+    **dict.fromkeys(
+        ("BatchNormalization", "ConvTranspose", "Gemm", "InstanceNormalization"), (1, 1, 0)
+    ),
+    **dict.fromkeys(("Conv", "ConvInteger"), (1, 1, 1)),
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), (2, 1, 2)),
+    "QLinearConv": (1, 3, 1),
+}
 _SELECTING = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 # These pass on elements of their first input.
 _MOVING = (
@@ -98,6 +107,23 @@ def matched_axes(node: ir.Node) -> list[list[tuple[ir.Value, int]]]:
     rank = min(rank for _, rank in ranked)
     joined = node.attributes.get_int("axis", 0) % rank
     return [[(each, axis) for each, _ in ranked] for axis in range(rank) if axis != joined]
+
+
+def fixed_by_weights(node: ir.Node) -> tuple[int, int] | None:
+    """A dynamic axis of a layer's input, and the only size that its weights allow there."""
+    if (places := _WEIGHTED_AXES.get(op_name(node))) is None:
+        return None
+    axis, position, weights_axis = places
+    if node.op_type == "Gemm":
+        axis -= node.attributes.get_int("transA", 0)
+        weights_axis += node.attributes.get_int("transB", 0)
+    shape, weights = (
+        (each and shape_of(each)) or () for each in (node.inputs[0], node.inputs[position])
+    )
+    if len(shape) <= axis or len(weights) <= weights_axis or isinstance(shape[axis], int):
+        return None
+    groups = 1 if node.op_type == "ConvTranspose" else node.attributes.get_int("group", 1)
+    return (axis, size * groups) if isinstance(size := weights[weights_axis], int) else None
 
 
 def merges_formulas(node: ir.Node, facts: Facts) -> bool:

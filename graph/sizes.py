@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from opwright.graph.builder import Builder, Value
+from opwright.graph.builder import Builder, Value, ValueLike
 from opwright.models import dtypes
 
 # A number, or a vector of one element that holds it at run time.
@@ -41,3 +41,11 @@ def reshaped(g: Builder, value: Value, sizes: Sequence[Size]) -> Value:
     fixed = [size if isinstance(size, int) else -1 for size in sizes]
     is_constant = fixed.count(-1) <= 1 and 0 not in fixed
     return g.reshape(value, size_vector(g, fixed if is_constant else sizes))
+
+
+def lengthened(g: Builder, value: Value, axis: int, extra: Size, fill: ValueLike) -> Value:
+    """With `extra` more elements at the end of an axis."""
+    sizes = [size_of(g, value, each) for each in range(g.rank(value))]
+    sizes[axis] = extra
+    filler = g.const(fill, g.dtype(value)) if not isinstance(fill, Value) else fill
+    return g.Concat(value, g.Expand(filler, size_vector(g, sizes)), axis=axis)

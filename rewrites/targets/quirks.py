@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from opwright.graph.facts import Facts, shape_of
+from opwright.graph.formulas import is_never_negative, origin_of
+from opwright.graph.matching import integer_in, made_by
 from opwright.models.graphs import op_name
-from opwright.rewrites.targets.objections import Objection
+from opwright.rewrites.targets.objections import Objection, Severity
 
 EVERY_OP = ()
 
@@ -100,3 +102,34 @@ def by_axis(node: ir.Node, values: Sequence[Any], axes: Sequence[int] | None) ->
     rank = rank_of(input_at(node, 0)) or len(values)
     named = range(rank) if axes is None else axes
     return {axis % rank - rank: value for axis, value in zip(named, values, strict=False)}
+
+
+def may_index_from_the_end(node: ir.Node) -> bool:
+    """For GatherND and ScatterND, unless a Where has already moved the indices that are below 0."""
+    indices = input_at(node, 1)
+    choice = made_by(indices, "Where")
+    test = choice and made_by(choice.inputs[0], "Less")
+    return not (is_never_negative(indices) or (test and integer_in(test.inputs[1]) == 0))
+
+
+def is_lengthened(value: ir.Value | None) -> bool:
+    """Whether a filler has been joined to its end."""
+    cast = made_by(value, "Cast", "CastLike")
+    longer = made_by(cast.inputs[0] if cast else value, "Concat")
+    filler = longer.inputs[-1] if longer else None
+    while gather := made_by(filler, "Gather"):  # which is how some targets get their Expand
+        filler = gather.inputs[0]
+    return filler is not None and bool(filler.const_value is not None or made_by(filler, "Expand"))
+
+
+def fails_when_empty(runtime: str, *other_ops: str) -> Quirk:
+    """For tensors whose size the data decide, as after NonZero. Inputs are not judged."""
+    reductions = (f"Reduce{kind}" for kind in "L1 L2 Max Mean Min Prod Sum SumSquare".split())
+
+    def may_be_empty(node: ir.Node, facts: Facts) -> bool:
+        x = node.inputs[0]
+        return origin_of(x, facts).is_sized_by_data and not is_lengthened(x)
+
+    reason = f"{runtime} fails if the data leave this tensor empty"
+    objection = Objection(reason, Severity.WRONG_RESULT, "never-run-empty")
+    return Quirk((*reductions, *other_ops), may_be_empty, objection, reads_facts=True)

@@ -20,7 +20,7 @@ from opwright.graph.formulas import (
     size_operands,
 )
 from opwright.graph.matching import operands
-from opwright.graph.sizes import Size, product, size_of, size_vector
+from opwright.graph.sizes import Size, lengthened, product, size_of, size_vector
 from opwright.models import dtypes
 from opwright.models.graphs import required_inputs, to_array
 from opwright.ops.shapes import Dim
@@ -164,16 +164,13 @@ def pad_by_computed_amounts(g: Site, node: ir.Node) -> Replacement:
     x, pads = operands(node, 2)
     (fill,) = optional_inputs(node, 2, 3)
     mode, amounts = node.attributes.get_string("mode", "constant"), _elements(g, pads)
-    if mode == "constant":
-        fill = g.const(0, g.dtype(x)) if fill is None else g.scalar(fill)
     for axis, (before, after) in enumerate(zip(amounts, amounts[g.rank(x) :], strict=False)):
         if _is_number(g, before, 0) and _is_number(g, after, 0):
             continue
         own = g.size(x, axis)
         places = g.Sub(count_to(g, g.Add(own, g.Add(before, after))), before)
         if mode == "constant":
-            sizes = [1 if each == axis else size_of(g, x, each) for each in range(g.rank(x))]
-            x = g.Concat(x, g.Expand(fill, size_vector(g, sizes)), axis=axis)
+            x = lengthened(g, x, axis, 1, 0 if fill is None else g.scalar(fill))
             places = g.Where(g.Less(places, 0), own, g.Min(places, own))
         elif mode == "edge":
             places = g.Min(g.Max(places, 0), g.Sub(own, 1))

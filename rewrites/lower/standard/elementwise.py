@@ -10,7 +10,7 @@ from opwright.graph.builder import Builder, Value, ValueLike
 from opwright.graph.matching import operands
 from opwright.models import dtypes
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
-from opwright.rewrites.lower.reading import widened
+from opwright.rewrites.lower.reading import is_asked_for, widened
 
 # The next two use a series near zero. The shorter way, which corrects for the rounding of 1 + x,
 # is undone by runtimes that simplify (1 + x) - 1 to x.
@@ -75,3 +75,22 @@ def exponent_as_float(g: Site, node: ir.Node) -> Replacement:
     with np.errstate(over="ignore"):
         converted = known.astype(dtype)
     return g.Pow(base, converted) if converted.tolist() == known.tolist() else None
+
+
+@rule(Stage.LOWER, "Div", "Sub")
+def hide_from_fusion(g: Site, node: ir.Node) -> Replacement:
+    """Negate the operands of Div or Sub, where the target would fuse it into a faulty kernel."""
+    if not is_asked_for(g, node, "hide-from-fusion"):
+        return None
+    left, right = operands(node, 2)
+    return g.Add(left, g.Neg(right)) if node.op_type == "Sub" else g.Div(g.Neg(left), g.Neg(right))
+
+
+@rule(Stage.LOWER, "Cast")
+def wrap_before_casting(g: Site, node: ir.Node) -> Replacement:
+    """Drop an integer's high bits before a Cast to 8 or 16, for a target that saturates."""
+    if not is_asked_for(g, node, "wrap-before-casting"):
+        return None
+    dtype = g.dtype(node.outputs[0])
+    wide, lowest = g.cast(operands(node, 1)[0], dtypes.INT64), int(np.iinfo(dtype).min)
+    return g.cast(g.Add(g.Mod(g.Sub(wide, lowest), 256**dtype.itemsize), lowest), dtype)

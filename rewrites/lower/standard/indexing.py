@@ -3,13 +3,13 @@
 import numpy as np
 import onnx_ir as ir
 
-from opwright.graph.builder import Value, ValueLike
+from opwright.graph.builder import Decline, Value, ValueLike
 from opwright.graph.matching import operands
-from opwright.graph.sizes import size_of, size_vector
+from opwright.graph.sizes import lengthened, size_of, size_vector
 from opwright.models import dtypes
 from opwright.models.graphs import attribute_values
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
-from opwright.rewrites.lower.reading import count_to, is_asked_for, optional_inputs, widened
+from opwright.rewrites.lower.reading import again, count_to, is_asked_for, optional_inputs, widened
 
 
 @rule(Stage.LOWER, "GatherND", "ScatterND")
@@ -78,12 +78,27 @@ def scatter_into_a_longer_axis(g: Site, node: ir.Node) -> Replacement:
     if not is_asked_for(g, node, "scatter-into-a-longer-axis"):
         return None
     data, indices, updates = operands(node, 3)
-    axis = node.attributes.get_int("axis", 0)
+    axis = node.attributes.get_int("axis", 0) % g.rank(data)
     size = g.size(data, axis)
-    spare = [size_of(g, data, each) for each in range(g.rank(data))]
-    spare[axis] = size_of(g, indices, axis)
-    longer = g.Concat(data, g.Expand(g.const(0, g.dtype(data)), size_vector(g, spare)), axis=axis)
+    longer = lengthened(g, data, axis, size_of(g, indices, axis), 0)
     places = g.cast(indices, dtypes.INT64)
     places = g.Where(g.Less(places, 0), g.Add(places, size), places)
-    (result,) = g.multi(node.op_type, 1, longer, places, updates, **attribute_values(node))
+    (result,) = g.multi(
+        node.op_type, 1, longer, places, updates, **attribute_values(node) | {"axis": axis}
+    )
     return g.Slice(result, [0], size, [axis])
+
+
+@rule(Stage.LOWER, "GatherND", "ScatterND")
+def index_from_the_front(g: Site, node: ir.Node) -> Replacement:
+    """Add the size of its axis to each negative index of GatherND or ScatterND."""
+    if not is_asked_for(g, node, "index-from-the-front"):
+        return None
+    data, indices, *updates = operands(node, len(node.inputs))
+    if not isinstance(depth := g.dim(indices, -1), int):
+        raise Decline("the length of its indices is unknown")
+    first = node.attributes.get_int("batch_dims", 0)
+    sizes = size_vector(g, [size_of(g, data, first + axis) for axis in range(depth)])
+    places = g.cast(indices, dtypes.INT64)
+    places = g.Where(g.Less(places, 0), g.Add(places, sizes), places)
+    return again(g, node, [data, places, *updates])

@@ -82,6 +82,8 @@ def _sources(g: Site, old: Value, new: Value, scale: Value, transformation: str)
         return g.Div(places, scale)
     last = g.Sub(_real(g, new), 1)
     if transformation == "align_corners":
+        if g.constant(old) == 1:  # tract loses the length of a product with a constant 0
+            return g.Min(places, 0)
         return g.Div(g.Mul(places, g.Sub(_real(g, old), 1)), g.Max(last, 1))
     sources = g.Sub(g.Div(g.Add(places, 0.5), scale), 0.5)
     return sources if transformation == "half_pixel" else g.Mul(sources, g.Min(last, 1))

@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from opwright.graph.builder import Value
-from opwright.graph.formulas import matched_axes, origin_of
+from opwright.graph.formulas import fixed_by_weights, matched_axes, origin_of
+from opwright.graph.indexing import count_true
 from opwright.graph.matching import operands
 from opwright.models import dtypes
 from opwright.rewrites.engine.rule import ANY_OP, Replacement, Site, Stage, rule
@@ -41,7 +42,7 @@ def measure_after_computing(g: Site, node: ir.Node) -> Replacement:
     if not is_asked_for(g, node, "measure-after-computing"):
         return None
     (x,) = operands(node, 1)
-    count = g.ReduceSum(_as_integers(g, g.cast(x, dtypes.BOOL)), keepdims=0)
+    count = count_true(g, g.cast(x, dtypes.BOOL))
     return _as_integers(g, g.Max(*again(g, node, [x]), g.Neg(count)))
 
 
@@ -53,6 +54,14 @@ def range_of_a_size(g: Site, node: ir.Node) -> Replacement:
     start, limit, step = operands(node, 3)
     size = operands(limit.producer() or node, 1)[0]
     return g.cast(g.Range(int(g.known(start)), size, int(g.known(step))), g.dtype(limit))
+
+
+@rule(Stage.LOWER, "Range")
+def hide_positions(g: Site, node: ir.Node) -> Replacement:
+    """Copy the result of Range, so that the target does not take it for a formula of positions."""
+    if not is_asked_for(g, node, "hide-positions"):
+        return None
+    return g.Gather(g.Unsqueeze(*again(g, node, node.inputs), [0]), 0)
 
 
 @rule(Stage.LOWER, "Concat", "MatMul")
@@ -75,3 +84,12 @@ def share_sizes(g: Site, node: ir.Node) -> Replacement:
             for value, dim, (_, axis) in zip(inputs, dims, group, strict=True)
         ]
     return again(g, node, inputs)
+
+
+@rule(Stage.LOWER, ANY_OP)
+def fix_size_by_weights(g: Site, node: ir.Node) -> Replacement:
+    """Give a layer's input the fixed size that its weights imply, such as an image's 3 channels."""
+    if not is_asked_for(g, node, "fix-size-by-weights") or not (fixed := fixed_by_weights(node)):
+        return None
+    (x,), (axis, size) = operands(node, 1), fixed
+    return again(g, node, [g.Gather(x, np.arange(size), axis=axis), *node.inputs[1:]])

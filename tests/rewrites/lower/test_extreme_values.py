@@ -196,14 +196,15 @@ WITHOUT_ARITHMETIC = """Equal GatherElements Loop ReverseSequence
     Dropout Flatten Gather GatherND GlobalMaxPool HammingWindow HannWindow Hardmax Identity Or Pack
     Pad Pow Reshape Resize Scan SequenceMap Shape Size SpaceToDepth Split TensorScatter TopK Trilu
     Unpack Unsqueeze Where Xor OptionalGetElement OptionalHasElement GRU LSTM RNN
+    ReverseSequence
     ConcatFromSequence SequenceAt SequenceLength SplitToSequence ArgMax ArgMin MaxPool Slice
-    Concat ConstantOfShape Expand Scatter Tile Squeeze Transpose Unique"""
+    Concat ConstantOfShape Expand ReduceMax ReduceMin Scatter Tile Squeeze Transpose Unique"""
 # These are sums of products, which overflow in the kernels too. They have tests of their own.
 PRODUCTS = """AffineGrid Attention CausalConvWithState Conv ConvTranspose DequantizeLinear
-    FlexAttention GroupedMatMul LinearAttention MatMul ReduceSum
-    RotaryEmbedding ScatterElements ScatterND Einsum"""
+    FlexAttention GroupedMatMul LinearAttention MatMul ReduceSum Gemm CumSum
+    RotaryEmbedding ScatterElements ScatterND Einsum Div Mul Sub ReduceMean ReduceProd"""
 # These saturate or are exact in integers, and are compared with onnxruntime's kernels elsewhere.
-QUANTIZED = "ConvInteger MatMulInteger QLinearConv QLinearMatMul QuantizeLinear"
+QUANTIZED = "ConvInteger MatMulInteger QLinearConv QLinearMatMul QuantizeLinear Round"
 
 
 def test_every_body_and_every_rule_is_accounted_for():

@@ -4,7 +4,7 @@ from typing import Any
 import onnx_ir as ir
 
 from opwright.graph import schemas
-from opwright.models.graphs import all_nodes
+from opwright.models.graphs import all_nodes, op_name
 from opwright.rewrites.targets.adapter import Adapter, Survey
 from opwright.rewrites.targets.runtimes.opencv.quirks import QUIRKS
 
@@ -13,12 +13,27 @@ _NUMPY_TYPES = "bool float16 float32 float64 int8 int16 int32 int64 uint8 uint16
 
 
 def _table(survey: Survey) -> dict[str, Any]:
+    ops = survey.probe()
+    if "QuantizeLinear" in ops:  # in most opsets T2 is the type of the result
+        types = ops["QuantizeLinear"]["types"]
+        types["T2"] += types["T3"]
     return {
         "description": f"the dnn module of {survey.process.version}, probed by running it",
         "opsets": [1, schemas.NEWEST_OPSET],
         "interface_types": _NUMPY_TYPES.split(),
-        "ops": survey.probe(),
+        "ops": ops,
     }
+
+
+def _finish(model: ir.Model) -> None:
+    _name_every_output(model)
+    for node in all_nodes(model):
+        # OpenCV reads a `value_int` or a `value_float` as a vector.
+        if op_name(node) == "Constant" and node.attributes.keys() & {"value_int", "value_float"}:
+            tensor = ir.convenience.get_const_tensor(node.outputs[0])
+            if tensor is not None:
+                node.attributes.clear()
+                node.attributes.add(ir.AttrTensor("value", tensor))
 
 
 def _name_every_output(model: ir.Model) -> None:
@@ -39,5 +54,5 @@ ADAPTER = Adapter(
     _table,
     QUIRKS,
     requirements=lambda _: ["opencv-python-headless"],
-    finish=_name_every_output,
+    finish=_finish,
 )

@@ -5,18 +5,17 @@ import onnx
 import onnx_ir as ir
 
 from opwright.graph import schemas
-from opwright.models.graphs import nested_graphs, required_inputs
+from opwright.models.graphs import all_nodes, nested_graphs, op_name, required_inputs
 from opwright.models.inputs import is_fixed
 from opwright.rewrites.targets.adapter import Adapter, Survey
 from opwright.rewrites.targets.runtimes.tract.quirks import QUIRKS
 
 _NUMPY_TYPES = "bool float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64"
-_REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()
 # From tract's importer. The probes miss an optional input, and cannot tell that one which fails as
 # an input of the model may be a formula of the inputs' sizes.
 _CONSTANT_INPUTS = {
     **{op: [] for op in ("Expand", "Reshape", "Tile")},
-    **{f"Reduce{kind}": ["axes"] for kind in _REDUCTIONS},
+    "DFT": ["dft_length", "axis"],
     "BatchNormalization": ["scale", "B", "input_mean", "input_var", "mean", "var"],
     "DequantizeLinear": ["x_scale", "x_zero_point"],
     "Pad": ["pads", "constant_value", "axes"],
@@ -33,6 +32,9 @@ def _table(survey: Survey) -> dict[str, Any]:
     ops = survey.probe(more=_PROBES)
     for op in ops.keys() & _IN_EVERY_OPSET:
         ops[op] = {key: value for key, value in ops[op][-1].items() if key != "opsets"}
+    if "QuantizeLinear" in ops:  # in most opsets T2 is the type of the result
+        types = ops["QuantizeLinear"]["types"]
+        types["T2"] += types["T3"]
     if "OneHot" in ops:  # the probes' depths are too small once they are integers
         del ops["OneHot"]["types"]["T2"]
     for op in ops.keys() & _CONSTANT_INPUTS:
@@ -85,11 +87,19 @@ def _leave_shapes_to_tract(model: ir.Model) -> None:
                 value.shape = ir.Shape([dim if is_fixed(dim) else None for dim in value.shape])
 
 
+def _finish(model: ir.Model) -> None:
+    _leave_shapes_to_tract(model)
+    for node in all_nodes(model):
+        if op_name(node) == "ConstantOfShape" and "value" not in node.attributes:
+            # Without it, tract gives zeros in float64.
+            node.attributes.add(ir.AttrTensor("value", ir.tensor([0.0], ir.DataType.FLOAT)))
+
+
 ADAPTER = Adapter(
     "tract",
     _table,
     QUIRKS,
     requirements=lambda _: ["tract"],
     prepare_probe=_with_integer_outputs,
-    finish=_leave_shapes_to_tract,
+    finish=_finish,
 )

@@ -4,23 +4,29 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from opwright.graph.constants import is_constant
 from opwright.graph.facts import Facts, shape_of
-from opwright.graph.formulas import Known, has_sizes_from_data, origin_of
+from opwright.graph.formulas import Known, fixed_by_weights, has_sizes_from_data, origin_of
 from opwright.graph.inference import constant_integers
 from opwright.graph.matching import made_by
 from opwright.models import dtypes
-from opwright.models.graphs import element_type
-from opwright.rewrites.targets.objections import Objection, wrong_result
+from opwright.models.graphs import element_type, op_name, subgraphs
+from opwright.rewrites.targets.objections import Objection, Severity, wrong_result
 from opwright.rewrites.targets.quirks import (
     EVERY_OP,
     Quirk,
     attribute_of,
+    fails_when_empty,
     input_at,
+    is_empty,
+    limit,
+    may_index_from_the_end,
     rank_of,
     size_at,
 )
 from opwright.rewrites.targets.runtimes.tract import sizes
 
+_REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 _RECURRENT = ("GRU", "LSTM", "RNN")
 
 
@@ -50,6 +56,25 @@ def _sums_large_integers(node: ir.Node) -> bool:
     cast = made_by(x, "Cast", "CastLike")
     is_a_count = cast is not None and element_type(cast.inputs[0]) == dtypes.BOOL
     return element_type(x) == dtypes.INT64 and not is_a_count
+
+
+def _compares_a_maximum(node: ir.Node) -> bool:
+    """This is how attention finds the rows that are wholly masked."""
+    readers = {op_name(each) for each in node.outputs[0].consumers()}
+    dtype = element_type(node.inputs[0])
+    return dtype is not None and dtypes.is_float(dtype) and bool(readers & {"Equal", "IsInf"})
+
+
+def _is_unusual_attention(node: ir.Node) -> bool:
+    has_past = input_at(node, 4) is not None
+    windows = (attribute_of(node, f"{side}_window_size") for side in ("left", "right"))
+    return bool(
+        input_at(node, 6)
+        or len(node.outputs) > 3
+        or any(attribute_of(node, name) for name in ("softcap", "qk_matmul_output_mode"))
+        or (has_past and attribute_of(node, "is_causal"))
+        or any(size not in (None, -1) for size in windows)
+    )
 
 
 QUIRKS = (
@@ -105,6 +130,18 @@ QUIRKS = (
         "sizes-as-integers",
     ),
     _of_sizes(
+        ("Range",),
+        sizes.may_become_a_mask,
+        "tract gives a wrong shape to a mask that is computed from these positions",
+        "hide-positions",
+    ),
+    _of_sizes(
+        EVERY_OP,
+        lambda node, facts: fixed_by_weights(node) is not None,
+        "tract cannot match a dynamic axis with the size of the weights",
+        "fix-size-by-weights",
+    ),
+    _of_sizes(
         ("Concat", "MatMul"),
         sizes.joins_unrelated_sizes,
         "tract cannot prove that the sizes of its operands agree",
@@ -129,7 +166,7 @@ QUIRKS = (
         _RECURRENT,
         lambda node: (
             input_at(node, 4) is not None
-            or any(name in node.attributes for name in ("clip", "input_forget"))
+            or any(attribute_of(node, name) for name in ("clip", "input_forget"))
             or not {"Sigmoid", "Tanh"}.issuperset(attribute_of(node, "activations") or ())
         ),
         Objection("tract takes no sequence lengths, and ignores clip and other activations"),
@@ -159,6 +196,58 @@ QUIRKS = (
         ),
         Objection("tract cannot always prove that the dynamic sizes of its operands agree"),
     ),
+    Quirk(
+        ("GatherND", "ScatterND"),
+        may_index_from_the_end,
+        Objection("tract crashes on a negative index", only_rule="index-from-the-front"),
+    ),
+    Quirk(
+        ("ReduceMax",),
+        _compares_a_maximum,
+        Objection(
+            "tract gives the lowest number where every element is -inf",
+            Severity.WRONG_RESULT,
+            "keep-an-infinite-maximum",
+        ),
+    ),
+    limit(
+        " ".join(f"Reduce{kind}" for kind in _REDUCTIONS.split()),
+        "tract needs constant axes",
+        lambda node, facts: not (is_constant(axes := input_at(node, 1), facts) or is_empty(axes)),
+        reads_facts=True,
+    ),
+    limit("Attention", "tract lacks this form of Attention", _is_unusual_attention),
+    limit(
+        "Scan",
+        "tract needs the types of the body's inputs",
+        lambda node, facts: any(
+            facts.declared_type_and_shape(each)[0] is None for each in subgraphs(node)[0].inputs
+        ),
+        reads_facts=True,
+    ),
+    limit(
+        "Gemm", "tract takes only matrices", lambda node: rank_of(node.inputs[0]) not in (2, None)
+    ),
+    limit("Range", "tract takes only scalars", lambda node: any(map(rank_of, node.inputs))),
+    limit(
+        "NonMaxSuppression",
+        "tract takes its limits only as vectors",
+        lambda node: 0 in map(rank_of, node.inputs[2:]),
+    ),
+    limit(
+        "Swish", "tract ignores alpha", lambda node: attribute_of(node, "alpha") not in (None, 1)
+    ),
+    limit(
+        "MeanVarianceNormalization",
+        "tract ignores epsilon",
+        lambda node: "epsilon" in node.attributes,
+    ),
+    limit(
+        "LRN",
+        "tract's squares overflow in float16",
+        lambda node: element_type(node.inputs[0]) == dtypes.FLOAT16,
+    ),
+    fails_when_empty("tract"),
     Quirk(
         ("Trilu",),
         lambda node: bool(rank_of(input_at(node, 1))),

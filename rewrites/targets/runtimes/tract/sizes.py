@@ -4,6 +4,8 @@ It works out every size on loading, as a formula of the inputs' axes. Sizes have
 own. An axis whose length the data decide gets a new symbol, with no value until it is computed.
 """
 
+import re
+
 import onnx_ir as ir
 
 from opwright.graph.facts import Facts, constant_of, shape_of
@@ -65,12 +67,30 @@ def counts_to_a_cast_size(node: ir.Node, facts: Facts) -> bool:
     return has_sizes_from_data(node, facts) and size.holds_sizes and size.known is Known.AS_FORMULA
 
 
+def may_become_a_mask(node: ir.Node, facts: Facts) -> bool:
+    """It follows positions through arithmetic, and wrongly splits a tensor where a mask changes."""
+
+    def is_gathered(value: ir.Value) -> bool:
+        return all(
+            reader.op_type == "Gather"
+            or (reader.op_type == "Unsqueeze" and is_gathered(reader.outputs[0]))
+            for reader in value.consumers()
+        )
+
+    (positions,) = node.outputs
+    return origin_of(positions, facts).known is not Known.AS_CONSTANT and not is_gathered(positions)
+
+
 def cannot_count_elements(node: ir.Node, facts: Facts) -> bool:
     """It must prove that a Reshape keeps their number, and divide formulas to resolve a -1."""
     x, numbers = node.inputs[0], constant_integers(node, 1, "shape") or ()
     if (-1 in numbers and 0 not in numbers) or (rank_of(x) == 1 and made_by(x, "Gather")):
         return False
-    return origin_of(x, facts).is_opaque or merges_formulas(node, facts)
+    given = (node.inputs[1] and facts.elements_of(node.inputs[1])) or ()
+    divides_a_sum = -1 in given and any(
+        re.search("[-+]", str(each)) for each in given if each != -1
+    )
+    return divides_a_sum or origin_of(x, facts).is_opaque or merges_formulas(node, facts)
 
 
 def flattens_several_sizes(node: ir.Node, facts: Facts) -> bool:
