@@ -24,6 +24,7 @@ from opwright.verification.outcome import TargetRun, describe_inputs, finite, sa
 from opwright.verification.randomness import draws_random_numbers
 from opwright.verification.rounding import Sensitivity
 from opwright.verification.running import KERNELS, STOCK, Engine
+from opwright.verification.skipped_roundings import with_unrounded_addends
 
 INSTALLED = f"onnxruntime {onnxruntime.__version__}"
 _SECONDS_PER_STEP = 900
@@ -126,7 +127,8 @@ class Trial:
                 tolerance, by_column=False, rounded_to_16_bits=True, runtime_rms=adapter.tolerance
             )
             samples = self._in_16_bits()
-        sensitivity = Sensitivity(self.model, self.engine, tolerance)
+        erring = with_unrounded_addends(self.model) if adapter.adds_before_rounding else self.model
+        sensitivity = Sensitivity(erring, self.engine, tolerance)
         run, worst = process.load(self.model, allows_cpu=True), Errors()
         is_random = draws_random_numbers(self.model)
         for feeds, expected, _ in samples:
@@ -153,7 +155,7 @@ class Trial:
             )
         detail = f"{sets}, with {describe_errors(worst)}"
         if movement := sensitivity.relative_movement:
-            detail += f"; last-bit changes alone move the model by {movement:.2g} (relative RMS)"
+            detail += f"; its roundings alone move the model by {movement:.2g} (relative RMS)"
         return TargetRun(target, process.version, detail, *map(finite, worst[:2]))
 
     def _in_16_bits(self) -> list[Sample]:

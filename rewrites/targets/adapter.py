@@ -61,6 +61,8 @@ class Adapter:
     """False if it takes float64 and computes it as float32."""
     computes_in_float16: bool = False
     """Whether it rounds every float32 value to float16."""
+    adds_before_rounding: bool = False
+    """Whether it may skip the QDQ pair of one operand of an Add."""
     prepare_probe: Callable[[onnx.ModelProto], onnx.ModelProto] | None = None
     """Gives a changed copy of each probe, if it takes no model of one bare node."""
     excuses: Callable[[ir.Node, Facts], bool] | None = None

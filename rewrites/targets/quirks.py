@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
-from opwright.graph.facts import Facts, shape_of
+from opwright.graph.facts import Facts, constant_of, shape_of
 from opwright.graph.formulas import is_never_negative, origin_of
 from opwright.graph.matching import integer_in, made_by
 from opwright.models.graphs import op_name
@@ -93,6 +94,23 @@ def has_uneven_pads(node: ir.Node) -> bool:
     return pads[: len(pads) // 2] != pads[len(pads) // 2 :]
 
 
+def counts_padding_in_ceil_mode(node: ir.Node) -> bool:
+    return bool(attribute_of(node, "ceil_mode") and attribute_of(node, "count_include_pad"))
+
+
+def may_start_a_window_past_the_end(node: ir.Node) -> bool:
+    """ONNX drops such a window of a pool with ceil_mode."""
+    kernel, ends = attribute_of(node, "kernel_shape"), attribute_of(node, "pads") or [0]
+    spans = np.subtract(kernel, 1) * (attribute_of(node, "dilations") or 1)
+    reach = np.add(ends[len(ends) // 2 :], attribute_of(node, "strides") or 1) - 1
+    return bool(attribute_of(node, "ceil_mode") and (reach > spans).any())
+
+
+def miscounts_last_window(runtime: str) -> Quirk:
+    reason = f"{runtime} divides a window that reaches past the padding by its full size"
+    return Quirk(("AveragePool",), counts_padding_in_ceil_mode, Objection(reason))
+
+
 def has_further_outputs(node: ir.Node) -> bool:
     return any(each.name for each in node.outputs[1:])
 
@@ -122,13 +140,28 @@ def is_lengthened(value: ir.Value | None) -> bool:
     return filler is not None and bool(filler.const_value is not None or made_by(filler, "Expand"))
 
 
-def fails_when_empty(runtime: str, *other_ops: str) -> Quirk:
+def _is_a_later_piece(value: ir.Value | None, depth: int = 8) -> bool:
+    """Whether a dynamic axis was cut from a place that it may not reach, as in tensor_split."""
+    if value is None or (node := value.producer()) is None or not depth:
+        return False
+    open_dims = {dim for dim in shape_of(value) or () if not isinstance(dim, int)}
+    keeping = [each for each in node.inputs if each and open_dims <= set(shape_of(each) or ())]
+    if op_name(node) == "Split" and not keeping:
+        return is_computed(input_at(node, 1))
+    if op_name(node) == "Slice" and not keeping:
+        starts = constant_of(input_at(node, 1))
+        return starts is None or bool((starts > 0).any())
+    return bool(open_dims and keeping) and _is_a_later_piece(keeping[0], depth - 1)
+
+
+def fails_when_empty(runtime: str, *other_ops: str, on_pieces: bool = False) -> Quirk:
     """For tensors whose size the data decide, as after NonZero. Inputs are not judged."""
     reductions = (f"Reduce{kind}" for kind in "L1 L2 Max Mean Min Prod Sum SumSquare".split())
 
     def may_be_empty(node: ir.Node, facts: Facts) -> bool:
         x = node.inputs[0]
-        return origin_of(x, facts).is_sized_by_data and not is_lengthened(x)
+        is_at_risk = origin_of(x, facts).is_sized_by_data or (on_pieces and _is_a_later_piece(x))
+        return is_at_risk and not is_lengthened(x)
 
     reason = f"{runtime} fails if the data leave this tensor empty"
     objection = Objection(reason, Severity.WRONG_RESULT, "never-run-empty")

@@ -3,16 +3,21 @@
 import importlib.util
 import sys
 import venv
+from unittest import mock
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import pytest
 
 import opwright
 from opwright.rewrites.targets.runtimes.onnxruntime import releases
 from opwright.tools.targets.environments import process_of
-from tests.support import assert_same, cli, parse
+from opwright.verification.comparison import Sample
+from opwright.verification.on_target import Trial
+from opwright.verification.running import STOCK
+from tests.support import assert_same, cli, parse, run_stock
 
 RELU = parse("g (float[N,3] x) => (float[N,3] y) {y = Relu(x)}")
 FILL = "g (bool[4] m, int64[4] x) => (int64[4] y) <int64 v = {{{}}}> {{y = Where(m, v, x)}}"
@@ -82,3 +87,27 @@ def test_huge_bounds_and_the_largest_int32_are_right_on_openvino():
     proto = opwright.rewrite(model, "openvino", verify=False).to_proto()
     actual = process_of("openvino").load(proto)({"x": np.int64([1, -2, 3]), "start": np.int64([1])})
     assert_same(actual, [np.int64([2**31 - 1, 3])])
+
+
+def _residual_sum(result_scale):
+    return parse(f"""g (float[1,8,16,16] x) => (float[1,8,16,16] y)
+        <float s = {{0.03}}, float t = {{0.05}}, float u = {{{result_scale}}}, uint8 z = {{128}}>
+        {{a = QuantizeLinear(x, s, z) b = DequantizeLinear(a, s, z) c = Tanh(b)
+        d = QuantizeLinear(c, t, z) e = DequantizeLinear(d, t, z) f = Add(b, e)
+        g = QuantizeLinear(f, t, z) y = DequantizeLinear(g, u, z)}}""")
+
+
+@needs_openvino
+def test_room_for_a_skipped_rounding_does_not_hide_a_wrong_scale():
+    feeds = {"x": np.random.default_rng(0).standard_normal((1, 8, 16, 16), np.float32)}
+    right, wrong = _residual_sum(0.05), _residual_sum(0.0525)
+    samples = [Sample(feeds, run_stock(right, feeds))]
+    process = process_of("openvino")
+    assert Trial(ir.from_proto(right), STOCK, samples).run_on("openvino", process).ran_on
+    # The runtime is given the defect, as if it were its own.
+    load = process.load
+    with (
+        mock.patch.object(process, "load", lambda *_, **__: load(wrong)),
+        pytest.raises(opwright.MismatchError, match="differs on openvino"),
+    ):
+        Trial(ir.from_proto(right), STOCK, samples).run_on("openvino", process)

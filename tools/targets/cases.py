@@ -38,9 +38,15 @@ def read_cases(folders: Sequence[Path], adapter: Adapter) -> Iterator[NodeTest]:
             data = [(_tensors(each, "input"), _tensors(each, "output")) for each in sets]
             own = (tolerances.get(each.dtype.name, 0) for _, outputs in data for each in outputs)
             error = max(own, default=0)
-            error = error and max(error, adapter.tolerance)
+            error = error and max(error, adapter.tolerance, _inner_tolerance(model))
             if data:
                 yield NodeTest(path.parent.name, model, data, error, error)
+
+
+def _inner_tolerance(model: onnx.ModelProto) -> float:
+    """Behind float32 outputs, a runtime may or may not round each float16 step."""
+    casts = (each for node in model.graph.node for each in node.attribute if each.name == "to")
+    return _TOLERANCES["float16"] * any(each.i == onnx.TensorProto.FLOAT16 for each in casts)
 
 
 def _tensors(folder: Path, side: str) -> list[Any]:

@@ -10,7 +10,7 @@ from opwright.graph.builder import Builder, Value, ValueLike
 from opwright.graph.matching import operands
 from opwright.models import dtypes
 from opwright.rewrites.engine.rule import Replacement, Site, Stage, rule
-from opwright.rewrites.lower.reading import is_asked_for, widened
+from opwright.rewrites.lower.reading import again, is_asked_for, widened
 
 # The next two use a series near zero. The shorter way, which corrects for the rounding of 1 + x,
 # is undone by runtimes that simplify (1 + x) - 1 to x.
@@ -77,13 +77,15 @@ def exponent_as_float(g: Site, node: ir.Node) -> Replacement:
     return g.Pow(base, converted) if converted.tolist() == known.tolist() else None
 
 
-@rule(Stage.LOWER, "Div", "Sub")
+@rule(Stage.LOWER, "Div", "Mul", "Sub")
 def hide_from_fusion(g: Site, node: ir.Node) -> Replacement:
-    """Negate the operands of Div or Sub, where the target would fuse it into a faulty kernel."""
+    """Negate the operands of a node that the target would fuse into a faulty kernel."""
     if not is_asked_for(g, node, "hide-from-fusion"):
         return None
     left, right = operands(node, 2)
-    return g.Add(left, g.Neg(right)) if node.op_type == "Sub" else g.Div(g.Neg(left), g.Neg(right))
+    if node.op_type == "Sub":
+        return g.Add(left, g.Neg(right))
+    return again(g, node, [g.Neg(left), g.Neg(right)])
 
 
 @rule(Stage.LOWER, "Cast")

@@ -21,12 +21,21 @@ def _constant_like(g: Site, value: Value) -> Value:
 
 @rule(Stage.LOWER, ANY_OP, order=Order.FIRST)
 def empty_as_constant(g: Site, node: ir.Node) -> Replacement:
-    """Replace an empty result, or an empty input, with a constant."""
+    """Replace an empty result with a constant."""
     if node.op_type == "Constant" or any(map(g.target.is_above_highest_rank, node.inputs)):
         return None
     read = list(filter(is_read, node.outputs))
     if read and all(map(_is_empty, read)):
         return [_constant_like(g, value) if is_read(value) else None for value in node.outputs]
+    return None
+
+
+# Last, because OpenVINO takes an empty constant for a scalar, and has no need of one.
+@rule(Stage.LOWER, ANY_OP, order=Order.LAST)
+def empty_input_as_constant(g: Site, node: ir.Node) -> Replacement:
+    """Replace an empty input with a constant."""
+    if any(map(g.target.is_above_highest_rank, node.inputs)):
+        return None
     varying = {each for each in node.inputs if each and _is_empty(each) and not each.const_value}
     if not varying or node.domain or any(each.is_ref() for each in node.attributes.values()):
         return None

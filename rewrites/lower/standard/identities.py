@@ -53,6 +53,17 @@ def remove_no_op(g: Site, node: ir.Node) -> Replacement:
     return [x, *masks]
 
 
+@rule(Stage.LOWER, "Round")
+def round_by_floor(g: Site, node: ir.Node) -> Replacement:
+    """Write Round with Floor, and send a tie to the even neighbour."""
+    (x,) = operands(node, 1)
+    below = g.Floor(x)
+    rest, half = g.Sub(x, below), g.Mul(below, 0.5)
+    is_odd = g.Less(g.Floor(half), half)
+    goes_up = g.Or(g.Greater(rest, 0.5), g.And(g.Equal(rest, 0.5), is_odd))
+    return g.Where(goes_up, g.Add(below, 1), below)
+
+
 @rule(Stage.LOWER, "Relu")
 def relu_as_max(g: Site, node: ir.Node) -> Replacement:
     """Write Relu as Max with zero."""

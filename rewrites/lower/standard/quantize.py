@@ -23,9 +23,10 @@ from opwright.rewrites.lower.quantization import (
     is_single,
     lazy_constant,
 )
-from opwright.rewrites.lower.reading import count_to
+from opwright.rewrites.lower.reading import again, count_to
 from opwright.rewrites.lower.standard.casts import by_way_of_int32
 from opwright.rewrites.opsets import older_opset_that_runs
+from opwright.rewrites.targets.objections import Severity
 
 _INT8, _UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
 _MOST_ZERO_POINTS = 2**26
@@ -62,6 +63,21 @@ def move_integers_as_floats(g: Site, node: ir.Node) -> Replacement:
         return None
     moved = _copy(g, node, _to_floats(g, x), *node.inputs[1:])
     return _to_integers(g, moved, _INT8) if _is_accepted(g, moved) else None
+
+
+@rule(Stage.LOWER, "Concat", "Expand", "Split", "Tile", "Where", order=Order.LAST)
+def select_integers_as_floats(g: Site, node: ir.Node) -> Replacement:
+    """Join, split or choose int8 values as floats, where only QDQ nodes convert them."""
+    if node.outputs[0].dtype != ir.DataType.INT8:
+        return None
+    floats = [
+        _to_floats(g, each) if each and each.dtype == ir.DataType.INT8 else each
+        for each in node.inputs
+    ]
+    results = again(g, node, floats)
+    if not _is_accepted(g, results[0]):
+        return None
+    return [_to_integers(g, each, _INT8) for each in results]
 
 
 @rule(Stage.LOWER, "DequantizeLinear")
@@ -107,12 +123,26 @@ def dequantize_as_arithmetic(g: Site, node: ir.Node) -> Replacement:
         raise Decline(f"its scale is {g.dtype(scale)}")
     _require_exact_floats(g, x)
     source = made_by(x, "QuantizeLinear")
-    if source is not None and g.target.objection(source, g.facts):
+    if source is not None and not _is_accepted(g, x):
         steps = _rounded(g, source)
         g.warn(f"{g.target.name} takes no exact form of this QDQ pair, so it is computed in floats")
     else:
-        steps = _to_floats(g, x)
+        steps = _unscaled_weights(g, node) or _to_floats(g, x)
     return _scaled(g, node, steps)
+
+
+def _unscaled_weights(g: Site, node: ir.Node) -> Value | None:
+    """A layer's integers as floats, by a node that onnxruntime does not fold.
+
+    It would quantize float weights again, with a scale of its own, if they lay between QDQ pairs.
+    """
+    (x,), readers = operands(node, 1), node.outputs[0].consumers()
+    layers = (each for each in readers if each.op_type in ("Conv", "ConvTranspose", "Gemm"))
+    is_between_pairs = any(made_by(each.inputs[0], "DequantizeLinear") for each in layers)
+    if x.const_value is None or g.dtype(x) not in (_INT8, _UINT8) or not is_between_pairs:
+        return None
+    floats = g.DequantizeLinear(x, np.float32(1), g.const(0, g.dtype(x)))
+    return floats if _is_accepted(g, floats) else None
 
 
 def _weights_of_float_products(graph: ir.Graph) -> Iterator[ir.Node]:
@@ -247,7 +277,7 @@ def _goes_with_its_readers(g: Site, quantize: ir.Node) -> bool:
         return False
     return all(
         (reader.op_type.startswith(_DEQUANTIZING) or _commutes(g, quantize, reader))
-        and g.target.objection(reader, g.facts)
+        and not _is_accepted(g, reader.outputs[0])
         for reader in y.consumers()
     )
 
@@ -273,7 +303,8 @@ def _to_integers(g: Site, whole: Value, dtype: DType) -> Value:
 
 def _is_accepted(g: Site, value: Value) -> bool:
     producer = value.producer()
-    return producer is None or g.target.objection(producer, g.facts) is None
+    objection = None if producer is None else g.target.objection(producer, g.facts)
+    return objection is None or objection.severity is Severity.UNAVOIDABLY_WRONG
 
 
 def _shifted(g: Site, tensor: ir.TensorProtocol, shift: int, dtype: DType) -> Value:

@@ -86,6 +86,27 @@ def conv_transpose_as_conv(g: Site, node: ir.Node) -> Replacement:
     return _with_bias(g, node, g.Conv(spread, swapped, dilations=dilations, group=groups))
 
 
+@rule(Stage.LOWER, "AveragePool", "MaxPool", order=Order.FIRST)
+def pool_without_ceil_mode(g: Site, node: ir.Node) -> Replacement:
+    """Write a pool's ceil_mode as more padding at the end, which is not counted."""
+    if not node.attributes.get_int("ceil_mode") or len(node.outputs) > 1:
+        return None
+    (x,), kernel = operands(node, 1), list(node.attributes["kernel_shape"].as_ints())
+    rank, given = len(kernel), attribute_values(node) | {"ceil_mode": None}
+    if _auto_pad(node) != "NOTSET":
+        raise Decline("its padding is not given as numbers")
+    before, after = np.reshape(_ints(node, "pads", 2 * rank, 0), (2, rank))
+    spans = (np.array(kernel) - 1) * _ints(node, "dilations", rank, 1)
+    # No window may start in the padding at the end.
+    longer = np.minimum(after + _ints(node, "strides", rank, 1) - 1, spans)
+    if node.attributes.get_int("count_include_pad"):
+        x, given["count_include_pad"] = _padded(g, node, x, kernel), None
+        before, longer = 0 * before, longer - after
+    if (longer < 0).any() or (longer >= kernel).any():
+        raise Decline("its padding would be as wide as its window")
+    return g.multi(node.op_type, 1, x, **given | {"pads": [*before.tolist(), *longer.tolist()]})
+
+
 @rule(Stage.LOWER, "AveragePool")
 def average_pool_as_sum(g: Site, node: ir.Node) -> Replacement:
     """Write AveragePool as a sum of slices of its input."""

@@ -46,6 +46,15 @@ def test_elementwise(tmp_path, kind, result, call):
     assert_lowered(tmp_path, model, {"a": PAIRS[kind][:, None], "b": PAIRS[kind]}, op)
 
 
+def test_round_sends_ties_to_the_even_neighbour(tmp_path):
+    ties = np.arange(-4, 4, dtype=np.float32) + 0.5
+    x = np.concatenate([FLOATS, ties, np.nextafter(ties, 9), np.nextafter(ties, -9), [2**23 + 1]])
+    model = parse("g (float[N] x) => (float[N] y) {y = Round(x)}")
+    result = opwright.rewrite(model, npu(tmp_path, without=["Round"]), verify=False)
+    assert "Round" not in op_types(result)
+    assert_same(run_stock(result, {"x": x.astype("f")}), [np.rint(x.astype("f"))])
+
+
 @pytest.mark.parametrize("op", ["GlobalAveragePool", "GlobalMaxPool", "Size"])
 def test_reductions(tmp_path, op):
     output = "int64" if op == "Size" else "float[1,2,1,1]"

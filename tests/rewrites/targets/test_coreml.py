@@ -34,6 +34,7 @@ KEPT = {
     "halving": resize(1, 1, 1 / 3, 0.5, mode="linear"),
 }
 LOWERED = {
+    "nothing": node("Relu", normal(0, 2)),
     "a dilated pool": node("MaxPool", IMAGE, kernel_shape=[2, 2], dilations=[2, 1]),
     "the last maximum": node("ArgMax", np.float32([[1, 3, 3]]), axis=1, select_last_index=1),
     "a scaled product": node(
@@ -64,7 +65,6 @@ LOWERED = {
 }
 REFUSED = {
     "rank 6": (node("Relu", normal(1, 2, 1, 2, 1, 2)), "rank over 5"),
-    "nothing": (node("Relu", normal(0, 2)), "no empty tensor"),
     "a varying shape": (node("Reshape", ROWS, np.array([8, 3])), "'shape' is a constant"),
     "a dynamic Reshape": (node("Reshape", ROWS, stored([-1]), is_dynamic=True), "--static"),
     "varying axes": (node("ReduceSum", ROWS, np.array([1])), "'axes' is a constant"),

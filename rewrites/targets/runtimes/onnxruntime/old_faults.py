@@ -13,8 +13,10 @@ from opwright.rewrites.targets.quirks import (
     Fault,
     Quirk,
     attribute_of,
+    counts_padding_in_ceil_mode,
     input_at,
     is_empty,
+    may_start_a_window_past_the_end,
     rank_of,
     size_at,
 )
@@ -83,6 +85,24 @@ FLOAT64_FUSION = _fault(
     "{t = Transpose(x) p = MatMul(x, t) y = Mul(p, s)}",
 )
 OLD_FAULTS = (
+    _fault(
+        "window-past-the-end",
+        "AveragePool MaxPool",
+        may_start_a_window_past_the_end,
+        "keeps a window that starts past the end of its input",
+        17,
+        """(float[1,1,6] x) => (float[1,1,N] y)
+        {y = MaxPool<ceil_mode = 1, kernel_shape = [2], strides = [3]>(x)}""",
+    ),
+    _fault(
+        "last-window-count",
+        "AveragePool",
+        counts_padding_in_ceil_mode,
+        "divides a window that reaches past the padding by its full size",
+        17,
+        """(float[1,1,6] x) => (float[1,1,3] y) {y = AveragePool
+        <ceil_mode = 1, count_include_pad = 1, kernel_shape = [3], strides = [2]>(x)}""",
+    ),
     _fault(
         "matmul-no-rows",
         "MatMul",

@@ -9,6 +9,7 @@ from opwright.rewrites.targets.adapter import Adapter, Survey
 from opwright.rewrites.targets.runtimes.opencv.quirks import QUIRKS
 
 _WITH_INDEPENDENT_OUTPUTS = ("GRU", "LSTM", "LayerNormalization", "RNN", "Unique")
+_FIRST_OPSET_TO_COUNT_PADDING = 7
 _NUMPY_TYPES = "bool float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64"
 
 
@@ -28,6 +29,10 @@ def _table(survey: Survey) -> dict[str, Any]:
 def _finish(model: ir.Model) -> None:
     _name_every_output(model)
     for node in all_nodes(model):
+        # Without it, OpenCV counts the padding if PyTorch wrote the file.
+        is_unsaid = op_name(node) == "AveragePool" and "count_include_pad" not in node.attributes
+        if is_unsaid and model.opset_imports[""] >= _FIRST_OPSET_TO_COUNT_PADDING:
+            node.attributes.add(ir.AttrInt64("count_include_pad", 0))
         # OpenCV reads a `value_int` or a `value_float` as a vector.
         if op_name(node) == "Constant" and node.attributes.keys() & {"value_int", "value_float"}:
             tensor = ir.convenience.get_const_tensor(node.outputs[0])

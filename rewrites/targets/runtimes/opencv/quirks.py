@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from opwright.graph.facts import shape_of
+from opwright.graph.facts import constant_of, shape_of
 from opwright.graph.matching import made_by
 from opwright.models.graphs import element_type, op_name
 from opwright.rewrites.targets.objections import Objection, Severity, wrong_result
@@ -18,6 +18,7 @@ from opwright.rewrites.targets.quirks import (
     is_lengthened,
     limit,
     may_index_from_the_end,
+    miscounts_last_window,
     rank_of,
 )
 
@@ -48,6 +49,16 @@ def _ends_a_softmax_in_float64(node: ir.Node) -> bool:
     return bool(is_softmax) and node.outputs[0].dtype == ir.DataType.DOUBLE
 
 
+def _ends_a_group_norm_or_celu(node: ir.Node) -> bool:
+    """The kernels that OpenCV puts in their place cannot take a scalar factor."""
+    first, second = node.inputs
+    grouped = made_by(first, "Reshape")
+    if grouped and made_by(grouped.inputs[0], "InstanceNormalization"):
+        return constant_of(second, 1) is not None
+    activation = made_by(first, "Elu") or made_by(second, "Elu")
+    return bool(activation and made_by(activation.inputs[0], "Div"))
+
+
 def _may_saturate(node: ir.Node) -> bool:
     source, result = element_type(node.inputs[0]), element_type(node.outputs[0])
     if source is None or result is None or not {source.kind, result.kind} <= {"i", "u"}:
@@ -71,7 +82,8 @@ QUIRKS = (
             only_rule="scatter-into-a-longer-axis",
         ),
     ),
-    fails_when_empty("OpenCV", "CumSum", "Gemm", "MatMul", "Softmax"),
+    fails_when_empty("OpenCV", "CumSum", "Gemm", "MatMul", "Softmax", on_pieces=True),
+    miscounts_last_window("OpenCV"),
     Quirk(
         ("GatherND",),
         may_index_from_the_end,
@@ -98,6 +110,11 @@ QUIRKS = (
         ),
     ),
     Quirk(
+        ("Mul",),
+        _ends_a_group_norm_or_celu,
+        Objection("OpenCV fuses these nodes, and then fails", only_rule="hide-from-fusion"),
+    ),
+    Quirk(
         ("LogSoftmax",),
         lambda node: True,
         wrong_result("OpenCV takes the Log of a Softmax, which is -inf for very low scores"),
@@ -105,6 +122,13 @@ QUIRKS = (
     limit("Attention", "OpenCV takes no lengths of keys", lambda node: bool(input_at(node, 6))),
     limit(
         "Gemm", "OpenCV takes only matrices", lambda node: rank_of(node.inputs[0]) not in (2, None)
+    ),
+    limit(
+        "LinearAttention",
+        "OpenCV ignores v_num_heads",
+        lambda node: (
+            attribute_of(node, "v_num_heads") not in (None, attribute_of(node, "kv_num_heads"))
+        ),
     ),
     limit("CastLike", "OpenCV mistakes the type to cast a constant to", lambda node: True),
     limit("HammingWindow", "OpenCV uses other coefficients", lambda node: True),

@@ -22,4 +22,5 @@ ADAPTER = Adapter(
     (*QUIRKS, CONSTANT_OVER_32_BITS),
     requirements=lambda _: ["openvino"],
     has_float64=False,
+    adds_before_rounding=True,
 )

@@ -21,6 +21,8 @@ from opwright.rewrites.targets.quirks import (
     is_empty,
     is_static,
     limit,
+    may_start_a_window_past_the_end,
+    miscounts_last_window,
     rank_of,
     size_at,
 )
@@ -168,6 +170,20 @@ QUIRKS = (
         ("AveragePool",),
         _pads_quantized_values,
         wrong_result("OpenVINO pads quantized values with 0 instead of their zero point"),
+    ),
+    miscounts_last_window("OpenVINO"),
+    Quirk(
+        ("MaxPool",),
+        may_start_a_window_past_the_end,
+        wrong_result("OpenVINO keeps a window that starts past the end of its input"),
+    ),
+    Quirk(
+        ("Add",),
+        lambda node: all(made_by(each, "DequantizeLinear") for each in node.inputs),
+        Objection(
+            "OpenVINO may add before it rounds an operand, which moves the sum by half a step",
+            Severity.UNAVOIDABLY_WRONG,
+        ),
     ),
     Quirk(
         ("Mod",),

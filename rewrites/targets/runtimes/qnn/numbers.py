@@ -5,6 +5,8 @@ import onnx_ir as ir
 
 from opwright.graph.facts import Facts, constant_of
 from opwright.graph.matching import made_by
+from opwright.models import dtypes
+from opwright.models.graphs import element_type
 from opwright.rewrites.targets import huge_values
 from opwright.rewrites.targets.objections import Severity
 from opwright.rewrites.targets.quirks import attribute_of
@@ -36,6 +38,17 @@ def _may_underflow(node: ir.Node, facts: Facts) -> bool:
     return least is None or not (least >= -88).all()
 
 
+@fault(
+    "QuantizeLinear Round",
+    "rounds to float16 first, so a value near a tie may land one step away",
+    Severity.UNAVOIDABLY_WRONG,
+)
+def _rounds_twice(node: ir.Node, facts: Facts) -> bool:
+    # Lowerings use a scale of 1 as a Cast of whole numbers.
+    is_a_cast = node.op_type == "QuantizeLinear" and constant_of(node.inputs[1], 1) == 1
+    return element_type(node.inputs[0]) == dtypes.FLOAT32 and not is_a_cast
+
+
 QUIRKS = (
     fault("", f"{_SATURATES} a constant beyond 65,504 reaches this output", _NO_RULE)(
         huge_values.reaches_an_output
@@ -48,4 +61,5 @@ QUIRKS = (
     ),
     _has_long_constant,
     _may_underflow,
+    _rounds_twice,
 )

@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opwright.graph.facts import Facts, constant_of, shape_of
+from opwright.graph.inference import constant_integers
 from opwright.graph.matching import made_by
 from opwright.models.inputs import is_fixed
 from opwright.rewrites.targets.objections import Severity
@@ -103,6 +104,29 @@ def _has_wide_padding(node: ir.Node, facts: Facts) -> bool:
     return widest > (0 if is_counted else 1) or "SAME" in (attribute_of(node, "auto_pad") or "")
 
 
+def _amounts(pad: ir.Node) -> list[int]:
+    return list(constant_integers(pad, 1, "pads") or [0, 0])
+
+
+@fault("Pad", "gives arbitrary numbers for the edge of the last axis")
+def _repeats_last_edge(node: ir.Node, facts: Facts) -> bool:
+    is_padded = np.reshape(_amounts(node), (2, -1))[:, -1].any()
+    return attribute_of(node, "mode") == "edge" and bool(is_padded)
+
+
+@fault("CumSum", "sums only forwards, with each element itself")
+def _sums_otherwise(node: ir.Node, facts: Facts) -> bool:
+    return bool(attribute_of(node, "exclusive") or attribute_of(node, "reverse"))
+
+
+@fault("AveragePool MaxPool", "mishandles padding that is in all as wide as the window")
+def _is_padded_by_a_window(node: ir.Node, facts: Facts) -> bool:
+    totals = np.reshape(attribute_of(node, "pads") or [0, 0], (2, -1)).sum(axis=0)
+    if pad := made_by(node.inputs[0], "Pad"):  # which onnxruntime moves into the pool
+        totals = totals + np.reshape(_amounts(pad), (2, -1)).sum(axis=0)[-1]
+    return bool((totals >= attribute_of(node, "kernel_shape")).any())
+
+
 @fault("MaxPool", "takes no ceil_mode with gaps between the windows")
 def _has_gaps(node: ir.Node, facts: Facts) -> bool:
     strides = attribute_of(node, "strides") or 1
@@ -173,7 +197,10 @@ QUIRKS = (
     _sorts_integers,
     _has_dilations,
     _has_wide_padding,
+    _is_padded_by_a_window,
     _has_gaps,
+    _repeats_last_edge,
+    _sums_otherwise,
     _resizes_otherwise,
     fault(
         "Reshape Resize Squeeze Unsqueeze",

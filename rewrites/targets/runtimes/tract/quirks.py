@@ -5,7 +5,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from opwright.graph.constants import is_constant
-from opwright.graph.facts import Facts, shape_of
+from opwright.graph.facts import Facts, constant_of, shape_of
 from opwright.graph.formulas import Known, fixed_by_weights, has_sizes_from_data, origin_of
 from opwright.graph.inference import constant_integers
 from opwright.graph.matching import made_by
@@ -16,11 +16,13 @@ from opwright.rewrites.targets.quirks import (
     EVERY_OP,
     Quirk,
     attribute_of,
+    by_axis,
     fails_when_empty,
     input_at,
     is_empty,
     limit,
     may_index_from_the_end,
+    miscounts_last_window,
     rank_of,
     size_at,
 )
@@ -63,6 +65,13 @@ def _compares_a_maximum(node: ir.Node) -> bool:
     readers = {op_name(each) for each in node.outputs[0].consumers()}
     dtype = element_type(node.inputs[0])
     return dtype is not None and dtypes.is_float(dtype) and bool(readers & {"Equal", "IsInf"})
+
+
+def _scales_by_a_fraction(node: ir.Node) -> bool:
+    scales = constant_of(input_at(node, 2 if len(node.inputs) > 2 else 1))
+    given = () if scales is None else scales.ravel().tolist()
+    factors = by_axis(node, given, attribute_of(node, "axes"))
+    return any(each % 1 and size_at(node.inputs[0], axis) is None for axis, each in factors.items())
 
 
 def _is_unusual_attention(node: ir.Node) -> bool:
@@ -247,6 +256,11 @@ QUIRKS = (
         "tract's squares overflow in float16",
         lambda node: element_type(node.inputs[0]) == dtypes.FLOAT16,
     ),
+    limit(
+        "Celu", "tract misreads alpha", lambda node: attribute_of(node, "alpha") not in (None, 1)
+    ),
+    limit("Resize", "tract scales a dynamic axis only by a whole number", _scales_by_a_fraction),
+    miscounts_last_window("tract"),
     fails_when_empty("tract"),
     Quirk(
         ("Trilu",),

@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from opwright.graph.facts import constant_of
+from opwright.graph.matching import made_by
 from opwright.rewrites.targets import contrib_forms
 from opwright.rewrites.targets.objections import Objection
 from opwright.rewrites.targets.quirks import (
@@ -13,6 +14,7 @@ from opwright.rewrites.targets.quirks import (
     is_dilated,
     is_empty,
     limit,
+    miscounts_last_window,
 )
 from opwright.rewrites.targets.runtimes.webgpu.contrib import FORMS
 
@@ -26,6 +28,7 @@ def _wraps_after_cropping(node: ir.Node) -> bool:
 
 QUIRKS = (
     contrib_forms.other_forms("WebGPU", FORMS),
+    miscounts_last_window("WebGPU"),
     limit("MaxPool", "WebGPU's MaxPool gives no indices", has_further_outputs),
     limit(
         "Gemm MatMul ReduceLogSumExp ReduceMax ReduceMin",
@@ -42,6 +45,11 @@ QUIRKS = (
         lambda node, facts: facts.opset > _LAST_OPSET_WITH_CAST,
         Objection("WebGPU has no kernel for the Cast that it stands for at this opset"),
         reads_facts=True,
+    ),
+    Quirk(
+        ("DequantizeLinear",),
+        lambda node: bool(made_by(node.inputs[0], "QuantizeLinear")),
+        Objection("WebGPU has no kernel for the QuantizeLinear of this pair"),
     ),
     Quirk(("Pad",), _wraps_after_cropping, Objection("WebGPU wraps around what it has cropped")),
 )
