@@ -8,7 +8,7 @@ import opwright
 from opwright.tools.benchmarks import chat_models
 from opwright.tools.benchmarks.chat_models import WithBinding, WithGenai, WithRun, generate
 from opwright.tools.benchmarks.suites.memory import peak_bytes
-from tests.support import op_types
+from tests.support import op_types, python, snippets
 
 genai = pytest.importorskip("onnxruntime_genai")
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -33,6 +33,7 @@ def folders(tmp_path_factory):
             fused = chat_models.fused_copy(original, folder / "fused", verify=True)
             nodes = op_types(onnx.load(fused / "model.onnx", load_external_data=False))
             assert nodes.count("CachedAttention") == 30
+            opwright.build(fused / "model.onnx", fused / chat_models.LIBRARY_FILE)
             made[precision] = original, fused
         return made[precision]
 
@@ -62,14 +63,32 @@ def test_the_float32_model_generates_the_same_tokens(folders, interface, with_ke
 def test_onnxruntime_genai_runs_the_library(folders, precision):
     """In int4 a last bit can change a token, so there the interfaces are held to one another."""
     original, fused = folders(precision)
-    opwright.build(fused / "model.onnx", fused / chat_models.LIBRARY_FILE)
     prompts = prompts_for(original)
     oracle = WithGenai(original, False) if precision == "fp32" else WithBinding(fused, True)
     assert generated(WithGenai(fused, True), prompts) == generated(oracle, prompts)
 
 
-@pytest.mark.parametrize(("tokens", "past"), [(1, 32), (1, 1000), (1000, 0)])
-def test_a_session_takes_little_more_memory(folders, tokens, past, tmp_path):
+def test_the_examples_in_the_manual(folders):
+    _, fused = folders("int4")
+    code = "\n".join(snippets("docs/chat-models.md", "python"))
+    done = python(f"import os, sys; os.chdir(sys.argv[1])\n{code}", fused.parent)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Wednesday, Thursday, Friday, Saturday") == 2
+
+
+LLVM_WEIGHS_IN = pytest.mark.xfail(reason="in Python, LLVM's pages are over a tenth of a small run")
+
+
+@pytest.mark.parametrize(
+    ("host", "tokens", "past"),
+    [
+        *(("library", *step) for step in [(1, 32), (1, 1000), (1000, 0)]),
+        pytest.param("python", 1, 32, marks=LLVM_WEIGHS_IN),
+        pytest.param("python", 1, 1000, marks=LLVM_WEIGHS_IN),
+        ("python", 1000, 0),
+    ],
+)
+def test_a_session_takes_little_more_memory(folders, host, tokens, past, tmp_path):
     original, fused = folders("int4")
     layers, heads, size = chat_models.cache_layout(original)
     cache = {
@@ -80,5 +99,6 @@ def test_a_session_takes_little_more_memory(folders, tokens, past, tmp_path):
     mask, inputs = np.ones((1, past + tokens), np.int64), tmp_path / "inputs.npz"
     np.savez(inputs, input_ids=np.arange(tokens)[None], attention_mask=mask, **cache)
     stock = peak_bytes(original / "model.onnx", inputs, with_kernels=False, processes=1)
-    ours = peak_bytes(fused / "model.onnx", inputs, with_kernels=True, processes=1)
+    kernels = fused / chat_models.LIBRARY_FILE if host == "library" else True
+    ours = peak_bytes(fused / "model.onnx", inputs, kernels, processes=1)
     assert ours <= 1.1 * stock

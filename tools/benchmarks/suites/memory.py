@@ -28,6 +28,8 @@ options.intra_op_num_threads = {THREADS}
 if host == "kernels":
     import opwright
     opwright.register(options)
+elif host != "stock":
+    options.register_custom_ops_library(host)
 session = onnxruntime.InferenceSession(model, options)
 for _ in range(2):
     session.run(None, dict(numpy.load(inputs)))
@@ -35,11 +37,13 @@ print(re.search(r"VmHWM:\\s*(\\d+) kB", open("/proc/self/status").read())[1])
 """
 
 
-def peak_bytes(model: Path, inputs: Path, with_kernels: bool, processes: int = _PROCESSES) -> int:
-    """The median over new processes. `inputs` is an .npz file."""
-    host = "kernels" if with_kernels else "stock"
-    command = [sys.executable, "-c", _RUN, str(model), str(inputs), host]
-    if with_kernels:  # fills the kernel cache, so that no compiler is counted
+def peak_bytes(
+    model: Path, inputs: Path, with_kernels: bool | Path, processes: int = _PROCESSES
+) -> int:
+    """The median over new processes. `inputs` is an .npz file, and a Path names a library."""
+    host = "kernels" if with_kernels is True else with_kernels or "stock"
+    command = [sys.executable, "-c", _RUN, str(model), str(inputs), str(host)]
+    if host == "kernels":  # fills the kernel cache, so that no compiler is counted
         subprocess.check_output(command, timeout=600)
     peaks = (int(subprocess.check_output(command, timeout=600)) for _ in range(processes))
     return statistics.median_low(peaks) << 10
