@@ -18,7 +18,7 @@ def fused_layers(result):
     counts = collections.Counter(op_types(result))
     assert counts["Softmax"] == counts["MaskedSoftmax"] == 0
     assert result.report.verification
-    return counts["MaskedAttention"]
+    return counts["MaskedAttention"] + counts["CachedAttention"]
 
 
 def assert_check_finds_nothing(path):

@@ -33,7 +33,7 @@ def assert_right(outcome, expected, tolerance, what=None):
 def assert_fused_like_the_original(path, feeds, tolerance=1e-4):
     original = onnx.load(path)
     fused = opwright.rewrite(path, fuse=True, verify=False).to_proto()
-    assert "MaskedAttention" in op_types(fused)
+    assert {"MaskedAttention", "CachedAttention"} & set(op_types(fused))
     assert fused.ir_version == original.ir_version
     for release in RELEASES:
         expected, actual = run_on(release, [(original, feeds), (fused, feeds)])
