@@ -34,7 +34,6 @@ def fuse_group_query_attention(g: Site, node: ir.Node) -> Replacement:
             key and (tokens is None or g.dim(key, 1) != tokens),
             "it may bring no keys of its own",
         ),
-        (bias and g.dim(bias, 3) == 1, "its bias has a single column"),
     ):
         if is_beyond_the_kernel:
             raise Decline(reason)
