@@ -106,11 +106,6 @@ def may_start_a_window_past_the_end(node: ir.Node) -> bool:
     return bool(attribute_of(node, "ceil_mode") and (reach > spans).any())
 
 
-def miscounts_last_window(runtime: str) -> Quirk:
-    reason = f"{runtime} divides a window that reaches past the padding by its full size"
-    return Quirk(("AveragePool",), counts_padding_in_ceil_mode, Objection(reason))
-
-
 def has_further_outputs(node: ir.Node) -> bool:
     return any(each.name for each in node.outputs[1:])
 

@@ -24,7 +24,7 @@ COUNTING = ", count_include_pad = 1"
 MODELS = [
     *(
         (target, "pool-without-ceil-mode", pool("AveragePool", *window, COUNTING))
-        for target in ("onnxruntime@1.17", "openvino", "opencv", "tract", "qnn")
+        for target in ("onnxruntime@1.17", "openvino", "qnn")
         for window in ((3, 2, 1), (2, 2, 1), (2, 3, 0))
     ),
     *(
@@ -80,6 +80,13 @@ def test_lowering_runs_on_the_target(target, rule, body):
     model, process = model_of(body), process_of(target)
     run = process.load(rewritten(model, target).to_proto())
     assert_runs_the_same(run, model, target, process.adapter.tolerance or 1e-5)
+
+
+@pytest.mark.slow
+def test_opencv_does_not_count_padding_in_a_file_from_pytorch():
+    model = model_of(pool("AveragePool", 3, 2, 1))
+    run = process_of("opencv").load(rewritten(model, "opencv").to_proto())
+    assert_runs_the_same(run, model, "opencv", 1e-5)
 
 
 @pytest.mark.parametrize("on_simulator", [False, pytest.param(True, marks=pytest.mark.slow)])

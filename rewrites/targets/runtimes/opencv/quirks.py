@@ -18,7 +18,6 @@ from opwright.rewrites.targets.quirks import (
     is_lengthened,
     limit,
     may_index_from_the_end,
-    miscounts_last_window,
     rank_of,
 )
 
@@ -83,7 +82,6 @@ QUIRKS = (
         ),
     ),
     fails_when_empty("OpenCV", "CumSum", "Gemm", "MatMul", "Softmax", on_pieces=True),
-    miscounts_last_window("OpenCV"),
     Quirk(
         ("GatherND",),
         may_index_from_the_end,

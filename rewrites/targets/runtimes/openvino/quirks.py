@@ -16,13 +16,13 @@ from opwright.rewrites.targets.quirks import (
     EVERY_OP,
     Quirk,
     attribute_of,
+    counts_padding_in_ceil_mode,
     gives_causal_scores,
     input_at,
     is_empty,
     is_static,
     limit,
     may_start_a_window_past_the_end,
-    miscounts_last_window,
     rank_of,
     size_at,
 )
@@ -171,7 +171,11 @@ QUIRKS = (
         _pads_quantized_values,
         wrong_result("OpenVINO pads quantized values with 0 instead of their zero point"),
     ),
-    miscounts_last_window("OpenVINO"),
+    Quirk(
+        ("AveragePool",),
+        counts_padding_in_ceil_mode,
+        Objection("OpenVINO divides a window that reaches past the padding by its full size"),
+    ),
     Quirk(
         ("MaxPool",),
         may_start_a_window_past_the_end,

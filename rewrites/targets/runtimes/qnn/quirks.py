@@ -119,12 +119,13 @@ def _sums_otherwise(node: ir.Node, facts: Facts) -> bool:
     return bool(attribute_of(node, "exclusive") or attribute_of(node, "reverse"))
 
 
-@fault("AveragePool MaxPool", "mishandles padding that is in all as wide as the window")
+@fault("AveragePool MaxPool", "mishandles strides with padding as wide as the window")
 def _is_padded_by_a_window(node: ir.Node, facts: Facts) -> bool:
     totals = np.reshape(attribute_of(node, "pads") or [0, 0], (2, -1)).sum(axis=0)
     if pad := made_by(node.inputs[0], "Pad"):  # which onnxruntime moves into the pool
         totals = totals + np.reshape(_amounts(pad), (2, -1)).sum(axis=0)[-1]
-    return bool((totals >= attribute_of(node, "kernel_shape")).any())
+    is_strided = np.greater(attribute_of(node, "strides") or 1, 1)
+    return bool((is_strided & (totals >= attribute_of(node, "kernel_shape"))).any())
 
 
 @fault("MaxPool", "takes no ceil_mode with gaps between the windows")

@@ -22,7 +22,6 @@ from opwright.rewrites.targets.quirks import (
     is_empty,
     limit,
     may_index_from_the_end,
-    miscounts_last_window,
     rank_of,
     size_at,
 )
@@ -260,7 +259,6 @@ QUIRKS = (
         "Celu", "tract misreads alpha", lambda node: attribute_of(node, "alpha") not in (None, 1)
     ),
     limit("Resize", "tract scales a dynamic axis only by a whole number", _scales_by_a_fraction),
-    miscounts_last_window("tract"),
     fails_when_empty("tract"),
     Quirk(
         ("Trilu",),

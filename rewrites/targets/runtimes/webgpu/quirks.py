@@ -14,7 +14,6 @@ from opwright.rewrites.targets.quirks import (
     is_dilated,
     is_empty,
     limit,
-    miscounts_last_window,
 )
 from opwright.rewrites.targets.runtimes.webgpu.contrib import FORMS
 
@@ -28,7 +27,6 @@ def _wraps_after_cropping(node: ir.Node) -> bool:
 
 QUIRKS = (
     contrib_forms.other_forms("WebGPU", FORMS),
-    miscounts_last_window("WebGPU"),
     limit("MaxPool", "WebGPU's MaxPool gives no indices", has_further_outputs),
     limit(
         "Gemm MatMul ReduceLogSumExp ReduceMax ReduceMin",
