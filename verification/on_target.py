@@ -23,7 +23,7 @@ from opwright.verification.difference import Errors, Tolerance, measure, value_d
 from opwright.verification.outcome import TargetRun, describe_inputs, finite, save_inputs
 from opwright.verification.randomness import draws_random_numbers
 from opwright.verification.rounding import Sensitivity
-from opwright.verification.running import KERNELS, STOCK, Engine
+from opwright.verification.running import KERNELS, STOCK, Engine, mended_faults, node_by_node
 from opwright.verification.skipped_roundings import with_unrounded_addends
 
 INSTALLED = f"onnxruntime {onnxruntime.__version__}"
@@ -90,7 +90,12 @@ class _Hosts:
         try:
             if (check := process.adapter.cannot_judge) and (cause := check(trial.model, process)):
                 return TargetRun(runtime.name, None, cause)
-            return trial.run_on(runtime.name, process)
+            try:
+                return trial.run_on(runtime.name, process)
+            except MismatchError:
+                if (corrected := trial.without_faults_of_onnxruntime()) is None:
+                    raise
+                return corrected.run_on(runtime.name, process)
         except RunError as error:
             if cause := _why_nothing_loads(process):
                 return TargetRun(runtime.name, None, f"no model loads on it here: {cause}")
@@ -117,6 +122,22 @@ class Trial:
     @property
     def ran_on_onnxruntime(self) -> bool:
         return self.engine in (STOCK, KERNELS)
+
+    def without_faults_of_onnxruntime(self) -> "Trial | None":
+        """The same with the reference's values at the nodes that onnxruntime is known to get wrong.
+
+        A result for another runtime keeps those nodes. None if there are none.
+        """
+        faultless = ir.from_proto(onnx.parser.parse_model(_TRIVIAL))
+        if not (faults := mended_faults(self.model, faultless)):
+            return None
+        engine = node_by_node(faults)
+        try:
+            run = engine.open(self.model)
+            samples = [each._replace(results=run(each.feeds)) for each in self.samples]
+        except RunError:
+            return None
+        return Trial(self.model, engine, samples)
 
     def run_on(self, target: str, process: Process) -> TargetRun:
         """Raises RunError if the model does not load."""

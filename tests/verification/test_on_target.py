@@ -111,3 +111,15 @@ def test_room_for_a_skipped_rounding_does_not_hide_a_wrong_scale():
         pytest.raises(opwright.MismatchError, match="differs on openvino"),
     ):
         Trial(ir.from_proto(right), STOCK, samples).run_on("openvino", process)
+
+
+@needs_openvino
+def test_the_target_is_not_blamed_for_a_fault_of_onnxruntime():
+    """onnxruntime's Where turns -0.0 into +0.0, which the reciprocal shows."""
+    model = parse("""g (bool[4] m, float[4] x) => (float[4] y) <float zero = {-0.0}>
+        {w = Where(m, zero, x) y = Reciprocal(w)}""")
+    feeds = {"m": np.array([True, False, True, False]), "x": np.float32([1, 2, 3, 4])}
+    result = opwright.rewrite(model, "openvino", inputs=feeds)
+    assert result.report.on_targets[0].ran_on
+    expected = np.float32([-np.inf, 0.5, -np.inf, 0.25])
+    assert_same(process_of("openvino").load(result.to_proto())(feeds), [expected], 1e-6)
