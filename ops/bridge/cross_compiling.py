@@ -25,18 +25,18 @@ def compile_for(
     machines: Collection[Machine], wanted: Collection[tuple[Op, Variant]]
 ) -> dict[tuple[Op, Variant], list[Compiled]]:
     """Each kernel's code for each of the machines, in their order."""
-    built_in = [(op, variant) for op, variant in wanted if kernel_cache.is_built_in(op)]
+    built_in = [(op, variant) for op, variant in wanted if kernel_cache.is_built_in(op, variant)]
     compiled = {
-        (op, variant): [_users_kernel(op, variant, machine) for machine in machines]
+        (op, variant): [compile_here(op, variant, machine) for machine in machines]
         for op, variant in wanted
-        if not kernel_cache.is_built_in(op)
+        if (op, variant) not in built_in
     }
     with ThreadPoolExecutor(len(machines)) as pool:
         by_machine = list(pool.map(lambda machine: _built_in_kernels(built_in, machine), machines))
     return compiled | {key: [each[key] for each in by_machine] for key in built_in}
 
 
-def _users_kernel(op: Op, variant: Variant, machine: Machine) -> Compiled:
+def compile_here(op: Op, variant: Variant, machine: Machine) -> Compiled:
     try:
         compiled = kernel_cache.compiled(op, variant, machine)
     except DefinitionError as error:

@@ -9,13 +9,15 @@ import numpy as np
 
 from opwright.models.dtypes import Array, DType
 from opwright.models.providers import CUDA_PROVIDER
+from opwright.ops.bridge import kernel_cache
 from opwright.ops.bridge.c_api import Api
-from opwright.ops.bridge.nodes import Provider
+from opwright.ops.bridge.nodes import CPU, Provider
 from opwright.ops.bridge.python_nodes import Compute, as_address
-from opwright.ops.cuda import driver
-from opwright.ops.cuda.context import Buffer, Context, host_inputs, run_kernel
-from opwright.ops.cuda.stream import Stream
+from opwright.ops.cuda.hosts import host_inputs, is_compiled
+from opwright.ops.cuda.python_host import Buffer, Context, run_kernel
+from opwright.ops.cuda.python_stream import Stream
 from opwright.ops.machine.abi import Slot
+from opwright.ops.machine.cuda_availability import cards
 from opwright.ops.record import NUM_OUTPUTS, Binding, Op
 from opwright.ops.shapes import require
 
@@ -25,7 +27,7 @@ class _SessionContext(Context):
         self, api: Api, handle: int, output_types: Sequence[DType], cleanup: contextlib.ExitStack
     ) -> None:
         stream = api.fetch(Slot.KernelContext_GetGPUComputeStream, handle)
-        super().__init__(Stream(driver.system_driver(), stream))
+        super().__init__(Stream(stream))
         self._api, self._handle, self._cleanup = api, handle, cleanup
         self._output_types = output_types
         self._missing_outputs = set(range(len(output_types)))
@@ -72,7 +74,7 @@ class _SessionContext(Context):
 
 
 @as_address
-def _address(
+def _python_address(
     api: Api, op: Op, binding: Binding, present: tuple[bool, ...], keywords: Mapping[str, Any]
 ) -> Compute:
     output_types = op.output_types(binding, keywords.get(NUM_OUTPUTS, len(op.outputs)))
@@ -95,4 +97,16 @@ def _address(
     return compute
 
 
+def _address(
+    api: Api, op: Op, binding: Binding, present: tuple[bool, ...], keywords: Mapping[str, Any]
+) -> int:
+    if is_compiled(op):
+        return kernel_cache.address(op, binding, present, keywords, cards())
+    return _python_address(api, op, binding, present, keywords)
+
+
 CUDA = Provider(CUDA_PROVIDER, lambda op: op.cuda is not None, host_inputs, _address)
+# onnxruntime prefers a kernel on the CPU to a stored body that could run on the GPU.
+CPU_BESIDE_CUDA = CPU._replace(
+    has_kernel=lambda op: op.cuda is not None or op.decompose is None, if_on_cuda=lambda op: None
+)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 # Their versions are part of the cache's key.
-_TOOLCHAIN = {"llvmlite", "ml_dtypes", "numba", "numpy", *sys.stdlib_module_names}
+_TOOLCHAIN = {"llvmlite", "ml_dtypes", "numba", "numpy", "triton", *sys.stdlib_module_names}
 _PLAIN = (bool, int, float, complex, str, bytes, np.generic, np.dtype, type(None))
 
 
@@ -57,6 +57,8 @@ def _parts(item: Any, files: dict[str, None]) -> Iterator[Any]:
     elif isinstance(item, type):
         with contextlib.suppress(OSError, TypeError):
             files[inspect.getfile(item)] = None
+    elif hasattr(item, "arg_names"):  # a Triton kernel
+        yield item.fn
     elif hasattr(item, "__wrapped__"):  # Numba's dispatchers and intrinsics
         yield item.__wrapped__
 

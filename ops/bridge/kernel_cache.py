@@ -47,10 +47,14 @@ class Compiled(NamedTuple):
 
 
 def address(
-    op: Op, binding: Binding, present: tuple[bool, ...], keywords: Mapping[str, Any]
+    op: Op,
+    binding: Binding,
+    present: tuple[bool, ...],
+    keywords: Mapping[str, Any],
+    cards: tuple[int, ...] = (),
 ) -> int:
     """The compute function for one node, compiled now if no cache has it."""
-    variant = Variant.of(op, binding, present, keywords)
+    variant = Variant.of(op, binding, present, keywords, cards)
     with _lock:
         if (op, variant) not in _addresses:
             symbol, code, _ = compiled(op, variant, host())
@@ -63,8 +67,13 @@ def address(
         return _addresses[op, variant]
 
 
-def is_built_in(op: Op) -> bool:
-    return isinstance(op.cpu, str) and op.reference.__module__.startswith("opwright.ops.")
+def is_built_in(op: Op, variant: Variant) -> bool:
+    is_named = isinstance(op.cuda if variant.cards else op.cpu, str)
+    return is_named and op.reference.__module__.startswith("opwright.ops.")
+
+
+def _function(op: Op, variant: Variant) -> Any:
+    return op.cuda_kernel() if variant.cards else op.cpu_kernel()
 
 
 def stored(op: Op, variant: Variant, machine: Machine) -> Compiled | None:
@@ -78,8 +87,12 @@ def compiled(op: Op, variant: Variant, machine: Machine) -> Compiled:
         return found
     from opwright.ops.kernel import entry
 
-    assert machine == tuned_for() or not is_built_in(op)
-    source, is_relocatable = entry.llvm_source(op.cpu_kernel(), variant)
+    assert machine == tuned_for() or variant.cards or not is_built_in(op, variant)
+    source, is_relocatable = entry.llvm_source(_function(op, variant), variant)
+    if variant.cards:
+        from opwright.ops.cuda import cubins
+
+        source = cubins.with_cubins(source, variant.cards)
     if machine != tuned_for() and "@llvm.x86." in source:  # LLVM would end the process
         raise DefinitionError("its kernel uses instructions that only some CPUs have")
     code = machine_code.assemble(source, machine, symbol)
@@ -107,8 +120,10 @@ def _environment() -> tuple[object, ...]:
 
 def _path_and_symbol(op: Op, variant: Variant, machine: Machine) -> tuple[Path, str]:
     # A built-in kernel is known by its name, so a warm cache never has to import Numba.
-    identity = op.cpu if is_built_in(op) else (fingerprint(op.cpu_kernel()), tuned_for())
-    key = hashlib.sha256(repr((identity, variant, machine, _environment())).encode())
+    is_named = is_built_in(op, variant)
+    identity = op.name if is_named else (fingerprint(_function(op, variant)), tuned_for())
+    triton = importlib.metadata.version("triton") if variant.cards else None
+    key = hashlib.sha256(repr((identity, variant, machine, triton, _environment())).encode())
     digits = key.hexdigest()[:32]
     return folder() / f"{op.name}-{digits}.kernel", f"opwright_{digits}"
 

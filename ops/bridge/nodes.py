@@ -10,7 +10,7 @@ import numpy as np
 from opwright.models.providers import CPU_PROVIDER
 from opwright.ops.bridge import numpy_kernels
 from opwright.ops.bridge.c_api import Api, api_at, callback
-from opwright.ops.bridge.table import element_type
+from opwright.ops.bridge.table import element_type, refusal_on_cuda
 from opwright.ops.machine.abi import State
 from opwright.ops.record import NUM_OUTPUTS, Attribute, Binding, Op
 
@@ -34,9 +34,15 @@ class Provider(NamedTuple):
     """The inputs to keep in the CPU's memory, on a provider that has memory of its own."""
     address: Callable[[Api, Op, Binding, tuple[bool, ...], Mapping[str, Any]], int]
     """Gives a node's `State.COMPUTE`."""
+    if_on_cuda: Callable[[Op], str | None] = lambda op: None
+    """The error with which the op's nodes refuse to run in a session that has CUDA."""
 
 
-CPU = Provider(CPU_PROVIDER, lambda op: True, lambda op: (), cpu_address)
+def _if_on_cuda(op: Op) -> str | None:
+    return refusal_on_cuda(op, "call opwright.register(options, cuda=True), on new options")
+
+
+CPU = Provider(CPU_PROVIDER, lambda op: True, lambda op: (), cpu_address, _if_on_cuda)
 
 
 def kernel_provider(provider: Provider, op: Op, binding: Binding) -> int:

@@ -46,12 +46,12 @@ def register(session_options: Any, *, cuda: bool = False) -> None:
     if not cuda:
         register_for(session_options, nodes.CPU)
         return
-    from opwright.ops.cuda.availability import require_cuda
+    from opwright.ops.machine.cuda_availability import require_cuda
 
     require_cuda()
-    from opwright.ops.bridge.cuda_nodes import CUDA  # imports Triton
+    from opwright.ops.bridge.cuda_nodes import CPU_BESIDE_CUDA, CUDA  # imports Triton
 
-    register_for(session_options, nodes.CPU, CUDA)
+    register_for(session_options, CPU_BESIDE_CUDA, CUDA)
 
 
 def register_for(session_options: Any, *providers: nodes.Provider) -> None:
@@ -101,4 +101,5 @@ def _op(op: Op, provider: nodes.Provider) -> int:
             shape_inference.infer(api_at(api), op, context)
 
     hook = callback(infer_shapes, 2) if shape_inference.is_possible(op) else None
-    return words.in_memory(table.describe_op(op, kernel_names(op), provider.name, signature, hook))
+    names, refusal = kernel_names(op), provider.if_on_cuda(op)
+    return words.in_memory(table.describe_op(op, names, provider.name, signature, hook, refusal))

@@ -49,6 +49,7 @@ struct op {
     const struct signature **signatures;
     word is_variadic, in_place;
     void (*infer_shapes)(const word *api, void *context);
+    const char *if_on_cuda;
 };
 
 struct domain {
@@ -74,17 +75,21 @@ enum slot {
     CreateCustomOpDomain = 26,
     CustomOpDomain_Add = 27,
     AddCustomOpDomain = 28,
+    CreateMemoryInfo = 68,
     KernelInfoGetAttribute_float = 85,
     KernelInfoGetAttribute_int64 = 86,
     KernelInfoGetAttribute_string = 87,
     ReleaseStatus = 93,
+    ReleaseMemoryInfo = 94,
     AddSessionConfigEntry = 130,
+    ReleaseAllocator = 132,
     KernelInfoGetAttributeArray_float = 162,
     KernelInfoGetAttributeArray_int64 = 163,
     KernelInfo_GetInputCount = 230,
     KernelInfo_GetOutputCount = 231,
     KernelInfo_GetInputName = 232,
     HasSessionConfigEntry = 237,
+    KernelContext_GetAllocator = 253,
 };
 
 /* Every parameter of these functions travels in a register, so unused ones do no harm. */
@@ -105,7 +110,7 @@ static status *out_of_memory(const word *api) { return fail(api, "opwright: out 
 
 /* ---- Running a node. These mirror `State` and `Failure` in machine/abi.py. ---- */
 
-enum { STATE_COMPUTE, STATE_API, STATE_REPORT, STATE_ATTRIBUTES };
+enum { STATE_COMPUTE, STATE_API, STATE_REPORT, STATE_IF_ON_CUDA, STATE_ATTRIBUTES };
 enum { FAILURE_TEXT = -1, FAILURE_ORT_STATUS = -2 };
 
 struct failure {
@@ -120,7 +125,29 @@ static status *report(const word *api, struct failure *failure) {
     return result;
 }
 
+/* A kernel cannot list its session's providers, but it can ask for their allocators. */
+static int has_cuda_allocator(const word *api, void *context) {
+    enum { ARENA = 1, DEFAULT_MEMORY = 0, MOST_DEVICES = 16 };
+    status *(*describe)(const char *, int, int, int, void **) = (void *)api[CreateMemoryInfo];
+    void *memory, *allocator = NULL;
+    for (int device = 0; device < MOST_DEVICES && !allocator; device++) {
+        status *failure = describe("Cuda", ARENA, device, DEFAULT_MEMORY, &memory);
+        if (!failure) {
+            failure = CALL(api, KernelContext_GetAllocator, context, memory, &allocator, 0);
+            CALL(api, ReleaseMemoryInfo, memory, 0, 0, 0);
+        }
+        if (failure) CALL(api, ReleaseStatus, failure, 0, 0, 0);
+    }
+    if (allocator) CALL(api, ReleaseAllocator, allocator, 0, 0, 0);
+    return allocator != NULL;
+}
+
 static status *compute(word *state, void *context) {
+    const word *api = (const word *)state[STATE_API];
+    _Atomic word *if_on_cuda = (_Atomic word *)&state[STATE_IF_ON_CUDA];
+    const char *refusal = (const char *)*if_on_cuda;
+    if (refusal && has_cuda_allocator(api, context)) return fail(api, refusal);
+    if (refusal) *if_on_cuda = 0;
     return ((status * (*)(word *, void *)) state[STATE_COMPUTE])(state, context);
 }
 
@@ -292,6 +319,7 @@ static status *fill_state(struct node *node, const struct custom_op *self) {
     if (!node->state) return out_of_memory(node->api);
     node->state[STATE_API] = (word)node->api;
     node->state[STATE_REPORT] = (word)report;
+    node->state[STATE_IF_ON_CUDA] = (word)self->op->if_on_cuda;
     for (size_t index = 0; index < count; index++)
         TRY(read_attribute(node, index, self->op->attributes[index]));
     if (self->op->is_variadic) {

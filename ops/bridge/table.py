@@ -60,6 +60,7 @@ class OpRecord(NamedTuple):
     is_variadic: bool
     in_place: bool
     infer_shapes: int | None
+    if_on_cuda: str | None
 
 
 class DomainRecord(NamedTuple):
@@ -84,13 +85,22 @@ def describe_op(
     provider: str,
     signature: Callable[[Binding], SignatureRecord],
     infer_shapes: int | None = None,
+    if_on_cuda: str | None = None,
 ) -> OpRecord:
     # Every dtype is described, because onnxruntime calls a model with any other one invalid.
     signatures = [signature(binding) for binding in op.bindings() if op.runs_in_session(binding)]
     attributes = [_describe_attribute(op, each) for each in op.attributes]
+    traits = op.is_variadic, op.in_place
     return OpRecord(
-        list(names), provider, attributes, signatures, op.is_variadic, op.in_place, infer_shapes
+        list(names), provider, attributes, signatures, *traits, infer_shapes, if_on_cuda
     )
+
+
+def refusal_on_cuda(op: Op, remedy: str) -> str | None:
+    """For a CPU kernel that would take a node away from the GPU."""
+    if op.cuda is None and op.decompose is None:
+        return None
+    return f"{op.name} would run on the CPU although this session uses CUDA; {remedy}"
 
 
 def describe_signature(

@@ -1,20 +1,23 @@
-"""From a launch to machine code and its parameters. This needs no GPU."""
+"""From a Triton kernel and its types to machine code. This needs no GPU."""
 
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from opwright.models import dtypes
 from opwright.models.dtypes import DType
-from opwright.ops.cuda.context import Buffer, Launch
 
-WARP_SIZE = 32
 # Triton loads whole vectors only where it knows addresses and sizes to be multiples of this.
-_ALIGNMENT = 16
+ALIGNMENT = 16
+# Triton ends each kernel's parameters with pointers to its own scratch memory.
+HIDDEN_PARAMETERS = 2
+_WARP_SIZE = 32
+# Code for 8.0 has to run on 8.6 and 8.9 too, which have less than an A100.
+_SHARED_BYTES, _LEAST_SHARED_BYTES = {90: 227 << 10, 100: 227 << 10}, 99 << 10
 
 # An argument's position, then its position in each tuple on the way down.
 Path = tuple[int, ...]
@@ -28,9 +31,19 @@ class Variant(NamedTuple):
     constants: tuple[tuple[Path, Any], ...]
     aligned: tuple[Path, ...]
     warps: int
+    stages: int
 
 
-def _type_name(dtype: DType) -> str:
+class Cubin(NamedTuple):
+    capability: int
+    code: bytes
+    name: str
+    threads: int
+    shared_bytes: int
+    ptx: str
+
+
+def type_name(dtype: DType) -> str:
     if dtype == dtypes.BFLOAT16:
         return "bf16"
     # A bool takes a byte.
@@ -38,58 +51,40 @@ def _type_name(dtype: DType) -> str:
     return f"{prefix}{8 * dtype.itemsize}"
 
 
-def specialize(launch: Launch) -> tuple[Variant, list[np.generic]]:
-    """The variant that a launch needs, and the parameters to run it with."""
-    constants: list[tuple[Path, Any]] = []
-    aligned: list[Path] = []
-    parameters: list[np.generic] = []
-
-    def describe(path: Path, given: Any) -> Any:
-        if given is None or isinstance(given, bool):
-            constants.append((path, given))
-            return "constexpr"
-        if isinstance(given, tuple):
-            items = [describe((*path, index), item) for index, item in enumerate(given)]
-            return getattr(given, "_make", tuple)(items)
-        number = _parameter(given)
-        parameters.append(number)
-        if number.dtype == np.int64 and int(number) % _ALIGNMENT == 0:
-            aligned.append(path)
-        return "*" * isinstance(given, Buffer) + _type_name(getattr(given, "dtype", number.dtype))
-
-    types = [describe((index,), given) for index, given in enumerate(launch.arguments)]
-    names = launch.kernel.arg_names
-    if set(names[len(types) :]) != set(launch.constants) or len(types) > len(names):
-        raise TypeError(f"{launch.kernel.__name__} takes ({', '.join(names)})")
-    for index in range(len(types), len(names)):
-        constants.append(((index,), launch.constants[names[index]]))
-        types.append("constexpr")
-    variant = Variant(launch.kernel, tuple(types), tuple(constants), tuple(aligned), launch.warps)
-    return variant, parameters
-
-
-def _parameter(given: Any) -> Any:
-    if isinstance(given, np.generic):
-        return given
-    if isinstance(given, Buffer):
-        return np.int64(given.address)
-    if isinstance(given, int | float):
-        return np.int64(given) if isinstance(given, int) else np.float32(given)
-    raise TypeError(f"cannot pass a {type(given).__name__} to a Triton kernel")
+def variant_of(
+    kernel: Any,
+    types: Sequence[Any],
+    constants: Sequence[tuple[Path, Any]],
+    keywords: Mapping[str, Any],
+    aligned: Sequence[Path],
+    warps: int,
+    stages: int = 3,
+) -> Variant:
+    """`types` are those of the leading parameters, and `keywords` are the values of the rest."""
+    names = kernel.arg_names
+    if set(names[len(types) :]) != set(keywords) or len(types) > len(names):
+        raise TypeError(f"{kernel.__name__} takes ({', '.join(names)})")
+    rest = [((index,), keywords[names[index]]) for index in range(len(types), len(names))]
+    all_types = (*types, *["constexpr"] * len(rest))
+    return Variant(kernel, all_types, (*constants, *rest), tuple(aligned), warps, stages)
 
 
 @functools.cache
-def compile_for(variant: Variant, capability: int) -> Any:
-    """Triton's compiled kernel for a compute capability such as 80."""
+def compile_for(variant: Variant, capability: int) -> Cubin:
+    """For a compute capability such as 80."""
     source = ASTSource(
         variant.kernel,
         dict(zip(variant.kernel.arg_names, variant.types, strict=True)),
         dict(variant.constants),
-        {path: [["tt.divisibility", _ALIGNMENT]] for path in variant.aligned},
+        {path: [["tt.divisibility", ALIGNMENT]] for path in variant.aligned},
     )
     # A fused multiply-add would keep a logit from cancelling against its own rounded value.
-    options = {"num_warps": variant.warps, "enable_fp_fusion": False}
-    compiled = triton.compile(source, GPUTarget("cuda", capability, WARP_SIZE), options)
-    if compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size:
+    options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": False}
+    compiled = triton.compile(source, GPUTarget("cuda", capability, _WARP_SIZE), options)
+    about = compiled.metadata
+    if about.global_scratch_size or about.profile_scratch_size:
         raise ValueError(f"{source.name} needs Triton's own scratch memory, which is not supported")
-    return compiled
+    if about.shared > _SHARED_BYTES.get(capability, _LEAST_SHARED_BYTES) and variant.stages > 1:
+        return compile_for(variant._replace(stages=variant.stages - 1), capability)
+    code, threads = compiled.asm["cubin"], about.num_warps * _WARP_SIZE
+    return Cubin(capability, code, about.name, threads, about.shared, compiled.asm["ptx"])

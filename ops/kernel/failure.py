@@ -56,6 +56,22 @@ def _emit_failure(context: Any, builder: Any, record: Any, payload: Any, kind: F
     emit_throw(context, builder, builder.ptrtoint(record, WORD))
 
 
+def emit_formatted_failure(
+    context: Any, builder: Any, template: str, values: list[Any], value_bytes: int
+) -> None:
+    """Fail with what C's `snprintf` makes of the values."""
+    capacity = len(template.encode()) + value_bytes + 1
+    record = _emit_allocation(context, builder, capacity)
+    text = builder.gep(record, [WORD(_RECORD_BYTES)])
+    snprintf = ir.FunctionType(ir.IntType(32), [BYTES, WORD, BYTES], var_arg=True)
+    pattern = context.insert_const_bytes(builder.module, template.encode() + b"\0")
+    builder.call(
+        cgutils.get_or_insert_function(builder.module, snprintf, "snprintf"),
+        [text, WORD(capacity), pattern, *values],
+    )
+    _emit_failure(context, builder, record, text, Failure.TEXT)
+
+
 @infer_global(require)
 class _RequireTyping(AbstractTemplate):  # type: ignore[misc]
     prefer_literal = True
@@ -72,16 +88,7 @@ class _RequireTyping(AbstractTemplate):  # type: ignore[misc]
 @lower_builtin(require, types.boolean, types.StringLiteral, types.VarArg(types.int64))  # type: ignore[untyped-decorator]
 def _emit_require(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     condition, _, *numbers = values
-    template = signature.args[1].literal_value.replace("%", "%%").replace("{}", "%lld").encode()
-    capacity = len(template) + _DIGITS * len(numbers) + 1
+    template = signature.args[1].literal_value.replace("%", "%%").replace("{}", "%lld")
     with cgutils.if_unlikely(builder, builder.not_(condition)):
-        record = _emit_allocation(context, builder, capacity)
-        text = builder.gep(record, [WORD(_RECORD_BYTES)])
-        snprintf = ir.FunctionType(ir.IntType(32), [BYTES, WORD, BYTES], var_arg=True)
-        pattern = context.insert_const_bytes(builder.module, template + b"\0")
-        builder.call(
-            cgutils.get_or_insert_function(builder.module, snprintf, "snprintf"),
-            [text, WORD(capacity), pattern, *numbers],
-        )
-        _emit_failure(context, builder, record, text, Failure.TEXT)
+        emit_formatted_failure(context, builder, template, numbers, _DIGITS * len(numbers))
     return context.get_dummy_value()

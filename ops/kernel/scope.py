@@ -1,6 +1,7 @@
 """The scope of a kernel or of one parallel task: it owns scratch memory and catches failures."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +18,12 @@ from opwright.ops.kernel.native import (
     WORD,
     array_at,
     emit_c_call,
+    emit_indirect_call,
     emit_jit_call,
     intrinsic,
+    jit,
 )
+from opwright.ops.machine.abi import Slot
 from opwright.ops.shapes import require
 
 
@@ -34,15 +38,29 @@ class Context(NamedTuple):
 CONTEXT_TYPE = types.NamedUniTuple(types.int64, len(Context._fields), Context)
 
 
+class _Block(IntEnum):
+    """The words that a block starts with. Only one with a function has its arguments."""
+
+    EARLIER = 0
+    FUNCTION = 1
+    FIRST_ARGUMENT = 2
+    SECOND_ARGUMENT = 3
+
+
+def _field(builder: Any, block: Any, field: _Block) -> Any:
+    return builder.gep(builder.inttoptr(block, WORD.as_pointer()), [WORD(field.value)])
+
+
 @intrinsic
 def _allocate(typing: Any, ctx: Any, size: Any) -> Any:
-    """A block whose first word links it into the scope's list, or 0."""
+    """A block that is in the scope's list, or 0. See `_Block` for its first words."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         block = builder.ptrtoint(emit_c_call(builder, "malloc", BYTES, [values[1]]), WORD)
         with cgutils.if_likely(builder, builder.icmp_unsigned("!=", block, WORD(0))):
             head = builder.inttoptr(builder.extract_value(values[0], 2), WORD.as_pointer())
-            builder.store(builder.load(head), builder.inttoptr(block, WORD.as_pointer()))
+            builder.store(builder.load(head), _field(builder, block, _Block.EARLIER))
+            builder.store(WORD(0), _field(builder, block, _Block.FUNCTION))
             builder.store(block, head)
         return block
 
@@ -59,10 +77,20 @@ def _scratch_in_kernel(ctx: Context, count: int, dtype: Any) -> Array:
     size = count * array_at(0, 0, dtype).itemsize
     block = _allocate(ctx, size + 2 * CACHE_LINE)
     require(block != 0, "out of memory: cannot allocate {} bytes", size)
-    return array_at((block + 8 + CACHE_LINE - 1) & -CACHE_LINE, count, dtype)
+    return array_at((block + 16 + CACHE_LINE - 1) & -CACHE_LINE, count, dtype)
 
 
 overload(scratch, jit_options=OPTIONS, strict=False)(lambda ctx, count, dtype: _scratch_in_kernel)
+
+
+@jit
+def when_done(ctx: Context, slot: Slot, first: int, second: int) -> None:
+    """Call a function of onnxruntime when the scope ends, even in failure. The last goes first."""
+    block = _allocate(ctx, 32)
+    require(block != 0, "out of memory")
+    words = array_at(block, 4, np.int64)
+    words[_Block.FUNCTION] = array_at(ctx.api + 8 * slot, 1, np.int64)[0]
+    words[_Block.FIRST_ARGUMENT], words[_Block.SECOND_ARGUMENT] = first, second
 
 
 def emit_scoped_call(
@@ -99,7 +127,13 @@ def _emit_release(builder: Any, head: Any) -> None:
     block = builder.load(head)
     builder.cbranch(builder.icmp_unsigned("!=", block, WORD(0)), release, done)
     builder.position_at_end(release)
-    builder.store(builder.load(builder.inttoptr(block, WORD.as_pointer())), head)
+    builder.store(builder.load(_field(builder, block, _Block.EARLIER)), head)
+    function = builder.load(_field(builder, block, _Block.FUNCTION))
+    with cgutils.if_unlikely(builder, builder.icmp_unsigned("!=", function, WORD(0))):
+        fields = _Block.FIRST_ARGUMENT, _Block.SECOND_ARGUMENT
+        emit_indirect_call(
+            builder, function, [builder.load(_field(builder, block, each)) for each in fields]
+        )
     emit_c_call(builder, "free", ir.VoidType(), [builder.inttoptr(block, BYTES)])
     builder.branch(check)
     builder.position_at_end(done)

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 from numba.core import cgutils
+from numba.extending import overload
 
 from opwright.models.dtypes import Array
 from opwright.ops.kernel.failure import emit_status_check
 from opwright.ops.kernel.native import (
+    OPTIONS,
     WORD,
     address_of,
     array_at,
@@ -29,7 +31,7 @@ class Tensor(NamedTuple):
 
 
 @intrinsic
-def _call(typing: Any, ctx: Any, slot: Any, words: Any) -> Any:
+def call(typing: Any, ctx: Any, slot: Any, words: Any) -> Any:
     """Call a function of onnxruntime that cannot fail."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -40,7 +42,7 @@ def _call(typing: Any, ctx: Any, slot: Any, words: Any) -> Any:
 
 
 @intrinsic
-def _fetch(typing: Any, ctx: Any, slot: Any, words: Any) -> Any:
+def fetch(typing: Any, ctx: Any, slot: Any, words: Any) -> Any:
     """Call a function of onnxruntime whose last parameter receives a word."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -67,28 +69,33 @@ def product(sizes: Array, start: int, stop: int) -> int:
 @jit
 def locate_input(ctx: Context, index: int) -> tuple[int, int, Array]:
     """The address, the element count and the shape of an input."""
-    value = _fetch(ctx, Slot.KernelContext_GetInput, (ctx.handle, index))
+    value = fetch(ctx, Slot.KernelContext_GetInput, (ctx.handle, index))
     require(value != 0, "input {} is missing", index)
-    info = _fetch(ctx, Slot.GetTensorTypeAndShape, (value,))
-    shape = scratch(ctx, _fetch(ctx, Slot.GetDimensionsCount, (info,)), np.int64)
-    _call(ctx, Slot.GetDimensions, (info, address_of(shape), shape.size))
-    _call(ctx, Slot.ReleaseTensorTypeAndShapeInfo, (info,))
-    return _fetch(ctx, Slot.GetTensorMutableData, (value,)), product(shape, 0, shape.size), shape
+    info = fetch(ctx, Slot.GetTensorTypeAndShape, (value,))
+    shape = scratch(ctx, fetch(ctx, Slot.GetDimensionsCount, (info,)), np.int64)
+    call(ctx, Slot.GetDimensions, (info, address_of(shape), shape.size))
+    call(ctx, Slot.ReleaseTensorTypeAndShapeInfo, (info,))
+    return fetch(ctx, Slot.GetTensorMutableData, (value,)), product(shape, 0, shape.size), shape
 
 
 @jit
-def output(ctx: Context, index: int, shape: Any, dtype: Any) -> Array:
-    """Allocate an output, given its shape as an array or a tuple, and return it flat."""
+def locate_output(ctx: Context, index: int, shape: Any) -> tuple[bool, int, int]:
+    """Whether the node has this output, its address if so, and its element count."""
     sizes = scratch(ctx, len(shape), np.int64)
     for axis in range(len(shape)):
         sizes[axis] = shape[axis]
         require(sizes[axis] >= 0, "output {} cannot have an axis of size {}", index, sizes[axis])
     arguments = (ctx.handle, index, address_of(sizes), sizes.size)
-    value = _fetch(ctx, Slot.KernelContext_GetOutput, arguments)
-    count = product(sizes, 0, sizes.size)
-    if value == 0:  # the node leaves this output out
-        return scratch(ctx, count, dtype)
-    return array_at(_fetch(ctx, Slot.GetTensorMutableData, (value,)), count, dtype)
+    value = fetch(ctx, Slot.KernelContext_GetOutput, arguments)
+    address = fetch(ctx, Slot.GetTensorMutableData, (value,)) if value else 0
+    return value != 0, address, product(sizes, 0, sizes.size)
+
+
+@jit
+def output(ctx: Context, index: int, shape: Any, dtype: Any) -> Array:
+    """Allocate an output, given its shape as an array or a tuple, and return it flat."""
+    is_wanted, address, count = locate_output(ctx, index, shape)
+    return array_at(address, count, dtype) if is_wanted else scratch(ctx, count, dtype)
 
 
 @jit
@@ -97,6 +104,18 @@ def or_empty(ctx: Context, tensor: Tensor | None, dtype: Any) -> Tensor:
     if tensor is None:
         return Tensor(scratch(ctx, 0, dtype), scratch(ctx, 0, np.int64))
     return tensor
+
+
+def if_any_given(inputs: tuple[Any, ...], function: Any, arguments: tuple[Any, ...]) -> Any:
+    """`function(*arguments)`, or None if all of `inputs` are. An `if` would give an Optional."""
+    return None if all(each is None for each in inputs) else function(*arguments)
+
+
+@overload(if_any_given, jit_options=OPTIONS, strict=False)  # type: ignore[untyped-decorator]
+def _if_any_given(inputs: Any, function: Any, arguments: Any) -> Any:
+    if all(each is types.none for each in inputs):
+        return lambda inputs, function, arguments: None
+    return lambda inputs, function, arguments: function(*arguments)
 
 
 @jit

@@ -6,6 +6,8 @@ from enum import IntEnum
 SYMBOL = "opwright_compute"
 # Orders streaming stores. It is defined only when the machine is known, so the text suits any.
 FENCE = "opwright_fence"
+# How `KernelContext_GetResource` asks the CUDA provider for its option `use_tf32`.
+CUDA_RESOURCES_VERSION, USE_TF32 = 3, 10011
 
 
 class Slot(IntEnum):
@@ -31,6 +33,7 @@ class Slot(IntEnum):
     KernelContext_GetGPUComputeStream = 193
     GetTensorMemoryInfo = 194
     KernelContext_GetAllocator = 253
+    KernelContext_GetResource = 265
     ShapeInferContext_GetInputTypeShape = 268
     ShapeInferContext_GetAttribute = 269
     ShapeInferContext_SetOutputTypeShape = 270
@@ -48,7 +51,9 @@ class State(IntEnum):
     API = 1
     REPORT = 2
     """`OrtStatus *report(api, failure)`, which the shim supplies."""
-    ATTRIBUTES = 3
+    IF_ON_CUDA = 3
+    """The error for a session that has CUDA, until the first run has shown that it has none."""
+    ATTRIBUTES = 4
     """From here on, each attribute's position in these words and its length, then the values."""
 
 

@@ -15,6 +15,11 @@ _HALF_FLOATS: dict[DType, DType] = {
 }
 
 
+def stored_as(storage: DType) -> DType:
+    """The dtype that a kernel's array stands for."""
+    return next((dtype for dtype, record in _HALF_FLOATS.items() if record == storage), storage)
+
+
 class Variant(NamedTuple):
     """All that is settled when a kernel is compiled."""
 
@@ -22,10 +27,17 @@ class Variant(NamedTuple):
     """The dtype, or None if absent, and for a scalar the complaint about any other rank."""
     attributes: tuple[tuple[str, str], ...]
     """The kind, and a string's text."""
+    cards: tuple[int, ...] = ()
+    """For an op's CUDA kernel, the compute capabilities. Its CPU kernel has none."""
 
     @classmethod
     def of(
-        cls, op: Op, binding: Binding, present: tuple[bool, ...], keywords: Mapping[str, Any]
+        cls,
+        op: Op,
+        binding: Binding,
+        present: tuple[bool, ...],
+        keywords: Mapping[str, Any],
+        cards: tuple[int, ...] = (),
     ) -> "Variant":
         def storage(operand: Operand) -> DType:
             dtype = operand.dtype(binding)
@@ -42,4 +54,5 @@ class Variant(NamedTuple):
                 (kind, value if kind == "str" else "")
                 for kind, value in op.kernel_attributes(keywords)
             ),
+            cards,
         )

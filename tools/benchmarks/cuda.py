@@ -18,7 +18,7 @@ from opwright.ops.builtin.masked_attention.definition import MASKED_ATTENTION
 from opwright.ops.builtin.masked_fill.definition import MASKED_FILL
 from opwright.ops.builtin.masked_softmax.definition import MASKED_SOFTMAX
 from opwright.ops.builtin.tensor_split.definition import TENSOR_SPLIT
-from opwright.ops.cuda.availability import require_cuda
+from opwright.ops.machine.cuda_availability import require_cuda
 from opwright.ops.cuda.context import host_inputs
 from opwright.ops.record import Op, Sample
 from opwright.tools.benchmarks import masks

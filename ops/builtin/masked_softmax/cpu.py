@@ -87,6 +87,13 @@ def _softmax_rows(
 
 
 @jit
+def result_shape(ctx: Context, x: Tensor, mask: Tensor, bias: Tensor) -> Array:
+    shape = broadcast_shape(ctx, broadcast_shape(ctx, x.shape, mask.shape), bias.shape)
+    require(shape.size > 0, "a softmax needs at least one axis")
+    return shape
+
+
+@jit
 def masked_softmax(
     ctx: Context,
     x: Tensor,
@@ -100,8 +107,7 @@ def masked_softmax(
 ) -> None:
     masking = masking_of(scale, fill, invert, fills, zeroes)
     flags, offsets = or_empty(ctx, mask, np.bool_), or_empty(ctx, bias, np.float32)
-    shape = broadcast_shape(ctx, broadcast_shape(ctx, x.shape, flags.shape), offsets.shape)
-    require(shape.size > 0, "a softmax needs at least one axis")
+    shape = result_shape(ctx, x, flags, offsets)
     out = output(ctx, 0, shape, x.data.dtype)
     if out.size == 0:
         return

@@ -1,63 +1,59 @@
-"""The MaskedSoftmax kernel for CUDA. A row that fits in registers is read once, others twice."""
+"""The MaskedSoftmax kernel for CUDA. A row that fits in registers is read once, others twice.
+
+A row of odd length starts and ends inside a vector. It is taken as a body of whole vectors, and
+the few elements at its ends.
+"""
 
 from typing import Any
 
+import numpy as np
 import triton
 import triton.language as tl
 
+from opwright.models.dtypes import DType
+from opwright.ops.builtin.masked_softmax.cpu import result_shape
 from opwright.ops.builtin.masked_softmax.cpu_masking import masking_of
-from opwright.ops.cuda import Buffer, Context
-from opwright.ops.cuda.tiles import expanded, load_expanded, program, tile_shape
-from opwright.ops.shapes import broadcast, require
+from opwright.ops.builtin.masked_softmax.cuda_masking import (
+    accumulate,
+    gives_zeros,
+    logits_of,
+    weights_of,
+)
+from opwright.ops.cuda import Form, compiled, launcher, output
+from opwright.ops.cuda.indexing import (
+    VECTOR_BYTES,
+    Strided,
+    blocks_of,
+    expanded,
+    is_aligned,
+    offset_of,
+    program,
+    rounded_down,
+)
+from opwright.ops.kernel import Context, Tensor, jit, require
+from opwright.ops.kernel.tensors import if_any_given, or_empty
 
-_LONGEST_IN_REGISTERS = 8192
-_ELEMENTS_PER_WARP = 512
-
-
-@triton.jit
-def logits_of(masking, scores, is_masked, bias):
-    """`is_masked` and `bias` are None where the node lacks that input."""
-    logits = scores * masking.scale
-    offsets = tl.zeros_like(logits)
-    if bias is not None:
-        offsets = bias
-    if is_masked is not None:
-        if masking.replaces_score:
-            logits = tl.where(is_masked, masking.score_fill, logits)
-        if masking.replaces_bias:
-            offsets = tl.where(is_masked, masking.bias_fill, offsets)
-    return logits + offsets
-
-
-@triton.jit
-def shift_for(peak):
-    """What to subtract from logits, so that a row that is all -inf has weights of 0."""
-    return tl.where(peak == -float("inf"), 0.0, peak)
+# A longer row than the last of these is walked in steps of it.
+_WIDTHS = (128, 512, 2048)
+_TILE_ELEMENTS = _WIDTHS[-1]
 
 
 @triton.jit
-def accumulate(logits, peak, total):
-    """One step of a running softmax: the weights, the factor for earlier ones, and the state."""
-    higher = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
-    weights, factor = tl.exp(logits - shift_for(higher)), tl.exp(peak - shift_for(higher))
-    return weights, factor, higher, total * factor + tl.sum(weights, 1, keep_dims=True)
+def _row(source, row_start, skipped, STEP: tl.constexpr, MAY_REPEAT: tl.constexpr):
+    """Where the body of each row starts, and the step from one column to the next."""
+    start = rounded_down(offset_of(source, row_start) + skipped, STEP)
+    return source.data + start, source.run.stride if MAY_REPEAT else 1
 
 
 @triton.jit
-def gives_zeros(masking, total):
-    return ((total == 0) & masking.zeroes_masked_rows) | (
-        (total != total) & masking.zeroes_nan_rows
-    )
-
-
-@triton.jit
-def _load_logits(x, mask, bias, masking, start, column, is_inside):
+def _logits(rows, masking, column, is_inside):
+    x, mask, bias = rows
     is_masked, offsets = None, None
     if mask is not None:
-        is_masked = (load_expanded(mask, start, column, is_inside) != 0) != masking.invert
+        is_masked = (tl.load(mask[0] + column * mask[1], is_inside) != 0) != masking.invert
     if bias is not None:
-        offsets = load_expanded(bias, start, column, is_inside)
-    scores = load_expanded(x, start, column, is_inside).to(tl.float32)
+        offsets = tl.load(bias[0] + column * bias[1], is_inside)
+    scores = tl.load(x[0] + column * x[1], is_inside).to(tl.float32)
     return tl.where(is_inside, logits_of(masking, scores, is_masked, offsets), -float("inf"))
 
 
@@ -68,48 +64,109 @@ def _store(pointers, masking, weights, total, is_inside):
 
 @triton.jit
 def _softmax(
-    out, x, mask, bias, masking, rows, length, fits, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+    out,
+    x,
+    mask,
+    bias,
+    masking,
+    row_count,
+    length,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    HAS_ENDS: tl.constexpr,
+    FITS: tl.constexpr,
 ):
     row = program() * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    start, lanes = row * length, tl.arange(0, WIDTH)[None, :].to(tl.int64)
+    row_start, own_length = row * length, tl.where(row < row_count, length, 0).to(tl.int32)
+    start = rounded_down(row_start + LANES - 1, LANES)
+    head = (start - row_start).to(tl.int32)
+    body = rounded_down(tl.maximum(own_length - head, 0), LANES)
+    # With ends, the vectors of a broadcast input do not line up with those of x.
+    STEP: tl.constexpr = 1 if HAS_ENDS else LANES
+    rows = (
+        _row(x, row_start, head, LANES, LANES == 1),
+        None if mask is None else _row(mask, row_start, head, STEP, LANES == 1),
+        None if bias is None else _row(bias, row_start, head, STEP, LANES == 1),
+    )
+    lanes = tl.arange(0, WIDTH)[None, :]
     peak, total = tl.full((HEIGHT, 1), -float("inf"), tl.float32), tl.zeros((HEIGHT, 1), tl.float32)
-    if fits:
-        is_inside = (row < rows) & (lanes < length)
-        logits = _load_logits(x, mask, bias, masking, start, lanes, is_inside)
+    if FITS:
+        logits = _logits(rows, masking, lanes, lanes < body)
+    if HAS_ENDS:
+        ends = tl.arange(0, 2 * LANES)[None, :] - LANES
+        ends = tl.where(ends < 0, ends, body + ends)
+        is_end = (ends >= -head) & (ends < own_length - head)
+        end_logits = _logits(rows, masking, ends, is_end)
+        _, _, peak, total = accumulate(end_logits, peak, total)
+    if FITS:
         weights, _, peak, total = accumulate(logits, peak, total)
-        _store(out + start + lanes, masking, weights, total, is_inside)
+        _store(out + start + lanes, masking, weights, total, lanes < body)
     else:
-        for first in range(0, length, WIDTH):
-            is_inside = (row < rows) & (first + lanes < length)
-            logits = _load_logits(x, mask, bias, masking, start, first + lanes, is_inside)
+        for first in range(0, length.to(tl.int32), WIDTH):
+            logits = _logits(rows, masking, first + lanes, first + lanes < body)
             _, _, peak, total = accumulate(logits, peak, total)
-        for first in range(0, length, WIDTH):
-            is_inside = (row < rows) & (first + lanes < length)
-            logits = _load_logits(x, mask, bias, masking, start, first + lanes, is_inside)
-            weights = tl.exp(logits - shift_for(peak))
-            _store(out + start + first + lanes, masking, weights, total, is_inside)
+        for first in range(0, length.to(tl.int32), WIDTH):
+            column = first + lanes
+            weights = weights_of(_logits(rows, masking, column, column < body), peak)
+            _store(out + start + column, masking, weights, total, column < body)
+    if HAS_ENDS:
+        _store(out + start + ends, masking, weights_of(end_logits, peak), total, is_end)
 
 
+def _form(width: int, lanes: int, has_ends: bool, fits: bool) -> Form:
+    tile = {"HEIGHT": _TILE_ELEMENTS // width, "WIDTH": width, "LANES": lanes}
+    aligned = ("out", "x", "mask", "bias") * (lanes > 1)
+    return Form(tile | {"HAS_ENDS": has_ends, "FITS": fits}, aligned)
+
+
+def _forms(dtype: DType) -> list[Form]:
+    """Two for each width, then two for longer rows."""
+    sizes = [*((width, True) for width in _WIDTHS), (_WIDTHS[-1], False)]
+    lanes = VECTOR_BYTES // dtype.itemsize
+    return [_form(width, lanes, ends, fits) for width, fits in sizes for ends in (False, True)]
+
+
+_softmax_by_vectors = launcher(_softmax, _forms)
+_softmax_by_elements = launcher(_softmax, _form(_WIDTHS[1], 1, has_ends=False, fits=False))
+
+
+@jit
+def _has_whole_rows(source: Strided | None) -> bool:
+    if source is None:
+        return True
+    return is_aligned(source.data) and source.run.stride == 1
+
+
+@compiled
 def masked_softmax(
     ctx: Context,
-    x: Buffer,
+    x: Tensor,
     scale: Any,
     fill: Any,
-    mask: Buffer | None,
-    bias: Buffer | None,
+    mask: Tensor | None,
+    bias: Tensor | None,
     invert: int,
     fills: int,
     zeroes: int,
 ) -> None:
-    masking = masking_of(scale, fill, invert, fills, zeroes)
-    shape = broadcast(*(each.shape for each in (x, mask, bias) if each))
-    require(len(shape) > 0, "a softmax needs at least one axis")
-    out = ctx.output(0, shape)
+    shape = result_shape(ctx, x, or_empty(ctx, mask, np.bool_), or_empty(ctx, bias, np.float32))
+    out, length = output(ctx, 0, shape, x.data.dtype), shape[-1]
     if out.size == 0:
         return
-    inputs = [each and expanded(each, shape) for each in (x, mask, bias)]
-    length = out.shape[-1]
-    rows, tile = out.size // length, tile_shape(length, _LONGEST_IN_REGISTERS)
-    arguments = (out, *inputs, masking, rows, length, length <= tile["WIDTH"])
-    warps = tile["HEIGHT"] * tile["WIDTH"] // _ELEMENTS_PER_WARP
-    ctx.launch(_softmax, triton.cdiv(rows, tile["HEIGHT"]), *arguments, warps=warps, **tile)
+    require(length < 2**31 - _TILE_ELEMENTS, "on a GPU, a row cannot have {} elements", length)
+    scores, rows = expanded(ctx, x, shape), out.size // length
+    flags = if_any_given((mask,), expanded, (ctx, mask, shape))
+    offsets = if_any_given((bias,), expanded, (ctx, bias, shape))
+    masking = masking_of(scale, fill, invert, fills, zeroes)
+    arguments = (out, scores, flags, offsets, masking, rows, length)
+    is_plain = x.data.size == out.size and is_aligned(out) and _has_whole_rows(scores)
+    if not (is_plain and _has_whole_rows(flags) and _has_whole_rows(offsets)):
+        _softmax_by_elements(ctx, blocks_of(rows, _TILE_ELEMENTS // _WIDTHS[1]), arguments)
+        return
+    size = 0
+    while size < len(_WIDTHS) and length > _WIDTHS[size]:
+        size += 1
+    height = _TILE_ELEMENTS // _WIDTHS[min(size, len(_WIDTHS) - 1)]
+    has_ends = length * out.itemsize % VECTOR_BYTES != 0
+    _softmax_by_vectors(ctx, blocks_of(rows, height), arguments, 2 * size + has_ends)

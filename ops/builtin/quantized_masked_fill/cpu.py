@@ -1,5 +1,6 @@
 """The QuantizedMaskedFill kernel: one value is quantized, and the rest is MaskedFill."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,23 @@ jit(level_of_nan)
 jit(quantize_scalar)
 
 
-@jit
-def quantized_masked_fill(
-    ctx: Context,
-    x: Tensor,
-    mask: Tensor,
-    value: Any,
-    scale: Any,
-    zero_point: Any,
-    invert: int,
-    torch_rounding: int,
-) -> None:
-    level = quantize_scalar(value, scale, zero_point, np.iinfo(x.data.dtype), torch_rounding)
-    masked_fill(ctx, x, mask, x.data.dtype.type(level), invert)
+def with_quantized_value(fill: Callable[..., None]) -> Callable[..., None]:
+    """The kernel, given MaskedFill's for the CPU or for CUDA."""
+
+    def kernel(
+        ctx: Context,
+        x: Tensor,
+        mask: Tensor,
+        value: Any,
+        scale: Any,
+        zero_point: Any,
+        invert: int,
+        torch_rounding: int,
+    ) -> None:
+        level = quantize_scalar(value, scale, zero_point, np.iinfo(x.data.dtype), torch_rounding)
+        fill(ctx, x, mask, x.data.dtype.type(level), invert)
+
+    return kernel
+
+
+quantized_masked_fill = jit(with_quantized_value(masked_fill))

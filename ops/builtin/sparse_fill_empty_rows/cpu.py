@@ -15,6 +15,15 @@ jit(check_sizes)
 
 
 @jit
+def checked_sizes(indices: Tensor, values: Tensor, dense_shape: Tensor) -> tuple[int, int]:
+    """The number of entries, and the sparse tensor's rank."""
+    check_ranks(indices.shape.size, values.shape.size, dense_shape.shape.size)
+    count, rank = indices.shape[0], indices.shape[1]
+    check_sizes(count, rank, values.data.size, dense_shape.data)
+    return count, rank
+
+
+@jit
 def _fill(ctx: Context, job: Job) -> None:
     if not fill_if_sorted(ctx, job):
         fill_unsorted(ctx, job)
@@ -24,9 +33,7 @@ def _fill(ctx: Context, job: Job) -> None:
 def sparse_fill_empty_rows(
     ctx: Context, indices: Tensor, values: Tensor, dense_shape: Tensor, default_value: Any
 ) -> None:
-    check_ranks(indices.shape.size, values.shape.size, dense_shape.shape.size)
-    count, rank = indices.shape[0], indices.shape[1]
-    check_sizes(count, rank, values.data.size, dense_shape.data)
+    count, rank = checked_sizes(indices, values, dense_shape)
     is_empty = output(ctx, 2, (dense_shape.data[0],), np.bool_)
     rest = default_value, is_empty, output(ctx, 3, (count,), np.int64)
     if rank == 2:

@@ -6,26 +6,32 @@ reads back one summary, which it needs for the outputs' length. Unsorted rows ta
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import triton
 import triton.language as tl
 
-from opwright.models.dtypes import INT64, Array
-from opwright.ops.builtin.sparse_fill_empty_rows.definition import (
-    check_ranks,
-    check_row,
-    check_sizes,
-)
-from opwright.ops.cuda import Buffer, Context, reads_on_host
-from opwright.ops.cuda.tiles import program
+from opwright.models.dtypes import Array
+from opwright.ops.builtin.sparse_fill_empty_rows.cpu import checked_sizes
+from opwright.ops.builtin.sparse_fill_empty_rows.definition import check_row
+from opwright.ops.cuda import compiled, device_scratch, launcher, output, read, reads_on_host
+from opwright.ops.cuda.indexing import blocks_of, program
+from opwright.ops.kernel import Context, Tensor, jit
 
-_BLOCK = tl.constexpr(256)
+_PER_PROGRAM = 256
+_BLOCK = tl.constexpr(_PER_PROGRAM)
 
 
 class _Entries(NamedTuple):
-    indices: Buffer
-    data: Buffer
+    indices: Array
+    data: Array
     length: int
     rank: int
+
+
+class _Order(NamedTuple):
+    entries: Array
+    is_used: bool
+    """False while entries are taken as they come."""
 
 
 @triton.jit
@@ -35,17 +41,18 @@ def _own_block(count):
 
 
 @triton.jit
-def _fill(out, count, value):
-    index, is_inside = _own_block(count)
-    tl.store(out + index, value, is_inside)
+def _reset(is_empty, row_count, summary, summary_size):
+    index, is_inside = _own_block(row_count)
+    tl.store(is_empty + index, 1, is_inside)
+    tl.store(summary + index, 0, index < summary_size)
 
 
 @triton.jit
 def _entry_at(source, order, position, is_inside):
-    """An entry and its row. `order` is None while entries are taken as they come."""
+    """An entry and its row."""
     entry = position
     if order is not None:
-        entry = tl.load(order + position, is_inside, 0)
+        entry = tl.load(order.entries + position, is_inside & order.is_used, position)
     return entry, tl.load(source.indices + entry * source.rank, is_inside, 0)
 
 
@@ -133,44 +140,49 @@ def _place_defaults(source, order, out, tables, is_empty, row_count, default):
         tl.store(out.indices + place * out.rank + column, 0, is_added)
 
 
-def _blocks(count: int) -> int:
-    return int(triton.cdiv(count, _BLOCK.value))
+_launch_reset, _launch_inspection = launcher(_reset), launcher(_inspect_rows)
+_launch_count_within = launcher(_count_within_blocks)
+_launch_count_before = launcher(_count_before_blocks)
+_launch_merge = launcher(_merge)
+_launch_entries, _launch_defaults = launcher(_place_entries), launcher(_place_defaults)
 
 
-def _sort(ctx: Context, source: _Entries) -> Buffer | None:
-    buffers = [ctx.scratch(source.length, INT64) for _ in range(2)]
-    order = None
-    for step in range((source.length - 1).bit_length()):
-        ctx.launch(_merge, _blocks(source.length), source, order, buffers[step % 2], 1 << step)
-        order = buffers[step % 2]
+@jit
+def _sorted(ctx: Context, source: _Entries) -> _Order:
+    order = _Order(device_scratch(ctx, source.length, np.int64), False)
+    merged, run = device_scratch(ctx, source.length, np.int64), 1
+    while run < source.length:
+        _launch_merge(ctx, blocks_of(source.length, _PER_PROGRAM), (source, order, merged, run))
+        order, merged, run = _Order(merged, True), order.entries, 2 * run
     return order
 
 
+@compiled
 @reads_on_host("dense_shape")
 def sparse_fill_empty_rows(
-    ctx: Context, indices: Buffer, values: Buffer, dense_shape: Array, default_value: Any
+    ctx: Context, indices: Tensor, values: Tensor, dense_shape: Tensor, default_value: Any
 ) -> None:
-    check_ranks(len(indices.shape), len(values.shape), dense_shape.ndim)
-    count, rank = indices.shape
-    check_sizes(count, rank, values.size, dense_shape)
-    source, row_count = _Entries(indices, values.bits(), count, rank), int(dense_shape[0])
-    is_empty, blocks = ctx.output(2, (row_count,)), _blocks(row_count)
-    summary, block_totals = ctx.scratch(3, INT64), ctx.scratch(blocks, INT64)
-    tables = ctx.scratch(row_count, INT64), ctx.scratch(blocks, INT64)
-    fields = [summary.element(index) for index in range(summary.size)]
+    count, rank = checked_sizes(indices, values, dense_shape)
+    source, row_count = _Entries(indices.data, values.data, count, rank), dense_shape.data[0]
+    row_blocks, entry_blocks = blocks_of(row_count, _PER_PROGRAM), blocks_of(count, _PER_PROGRAM)
+    is_empty, summary = output(ctx, 2, (row_count,), np.bool_), device_scratch(ctx, 3, np.int64)
+    within_block = device_scratch(ctx, row_count, np.int64)
+    block_totals = device_scratch(ctx, row_blocks, np.int64)
+    before_block = device_scratch(ctx, row_blocks, np.int64)
 
-    ctx.launch(_fill, 1, summary, summary.size, 0)
-    ctx.launch(_fill, blocks, is_empty, row_count, 1)
-    ctx.launch(_inspect_rows, _blocks(count), source, is_empty, row_count, *fields[:2])
-    ctx.launch(_count_within_blocks, blocks, is_empty, row_count, tables[0], block_totals)
-    ctx.launch(_count_before_blocks, 1, block_totals, blocks, tables[1], fields[2])
-    invalid_from_end, is_unsorted, empty_count = ctx.read(summary).tolist()
+    _launch_reset(ctx, max(row_blocks, 1), (is_empty, row_count, summary, summary.size))
+    _launch_inspection(ctx, entry_blocks, (source, is_empty, row_count, summary, summary[1:]))
+    _launch_count_within(ctx, row_blocks, (is_empty, row_count, within_block, block_totals))
+    _launch_count_before(ctx, 1, (block_totals, row_blocks, before_block, summary[2:]))
+    invalid_from_end, is_unsorted, empty_count = read(ctx, summary)
     if invalid_from_end:
         entry = count - invalid_from_end
-        check_row(entry, int(ctx.read(indices.element(entry * rank))), row_count)
+        check_row(entry, read(ctx, indices.data[entry * rank :][:1])[0], row_count)
 
-    order, length = _sort(ctx, source) if is_unsorted else None, count + empty_count
-    out = _Entries(ctx.output(0, (length, rank)), ctx.output(1, (length,)).bits(), length, rank)
-    shared, default = (source, order, out, tables), default_value.view(out.data.dtype)
-    ctx.launch(_place_entries, _blocks(count), *shared, ctx.output(3, (count,)))
-    ctx.launch(_place_defaults, blocks, *shared, is_empty, row_count, default)
+    order = _sorted(ctx, source) if is_unsorted else _Order(summary[:0], False)
+    length = count + empty_count
+    out_indices = output(ctx, 0, (length, rank), np.int64)
+    out = _Entries(out_indices, output(ctx, 1, (length,), values.data.dtype), length, rank)
+    shared = (source, order, out, (within_block, before_block))
+    _launch_entries(ctx, entry_blocks, (*shared, output(ctx, 3, (count,), np.int64)))
+    _launch_defaults(ctx, row_blocks, (*shared, is_empty, row_count, default_value))

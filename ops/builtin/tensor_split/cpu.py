@@ -38,6 +38,19 @@ def _edge(cuts: Tensor, length: int, index: int, count: int) -> int:
 
 
 @jit
+def piece_of(cuts: Tensor, length: int, index: int, count: int) -> tuple[int, int]:
+    """Its start and its size."""
+    start = _edge(cuts, length, index, count)
+    return start, max(_edge(cuts, length, index + 1, count) - start, 0)
+
+
+@jit
+def checked_axis(x: Tensor, cuts: Tensor, axis: int, num_outputs: int) -> int:
+    check_cuts(cuts.shape.size, cuts.data.size, cuts.data[0] if cuts.data.size else 0, num_outputs)
+    return positive_axis(axis, x.shape.size)
+
+
+@jit
 def _copy_strided(target: Array, source: Array, stride: int) -> None:
     for index in range(target.size):
         target[index] = source[np.uint64(index * stride)]  # unsigned, so it cannot wrap around
@@ -83,14 +96,12 @@ def _copy_pieces(
 
 @jit
 def tensor_split(ctx: Context, x: Tensor, cuts: Tensor, axis: int, num_outputs: int) -> None:
-    check_cuts(cuts.shape.size, cuts.data.size, cuts.data[0] if cuts.data.size else 0, num_outputs)
-    axis = positive_axis(axis, x.shape.size)
+    axis = checked_axis(x, cuts, axis, num_outputs)
     length, inner = x.shape[axis], product(x.shape, axis + 1, x.shape.size)
     table = scratch(ctx, 3 * num_outputs, np.int64)
     pieces = _Pieces(table[:num_outputs], table[num_outputs:-num_outputs], table[-num_outputs:])
     for piece in range(num_outputs):
-        start = _edge(cuts, length, piece, num_outputs)
-        size = max(_edge(cuts, length, piece + 1, num_outputs) - start, 0)
+        start, size = piece_of(cuts, length, piece, num_outputs)
         x.shape[axis] = size  # the kernel's own copy
         pieces.addresses[piece] = address_of(output(ctx, piece, x.shape, x.data.dtype))
         pieces.starts[piece], pieces.widths[piece] = start * inner, size * inner

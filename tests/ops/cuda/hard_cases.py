@@ -10,39 +10,75 @@ ONE, LOWEST = np.float32(1), np.finfo(np.float32).min
 
 
 def softmax(random):
-    x = random.standard_normal((3, 8300), np.float32)  # too long for registers
-    mask = np.arange(8300) < np.array([[10], [8200], [8300]])
+    x = random.standard_normal((3, 4300), np.float32)  # too long for registers
+    mask = np.arange(4300) < np.array([[10], [4200], [4300]])
     for zeroes in ("nothing", "masked_rows"):
         yield Sample(x, ONE, np.float32(-np.inf), mask, zeroes=zeroes)
     x = np.array([[np.nan, 1], [np.inf, 1], [-np.inf, -np.inf], [np.nan, -np.inf]], np.float32)
     for zeroes in ("nothing", "masked_rows", "nan_rows"):
         yield Sample(x, ONE, ONE, zeroes=zeroes)
+    lengths = (1, 3, 7, 9, 128, 129, 135, 512, 519, 2048, 2049, 2056)
+    for length, dtype in itertools.product(lengths, (np.float16, np.float32)):
+        x = 4 * random.standard_normal((2, 5, length)).astype(dtype)
+        bias = random.standard_normal((2, 1, length), np.float32)
+        yield Sample(x, ONE, -ONE, random.random((5, length)) < 0.5, bias)
 
 
-def attention(random):
-    def normal(*shapes):
-        return [random.standard_normal((1, 1, *shape), np.float32) for shape in shapes]
+def _normal(random, dtype, *shapes):
+    return [random.standard_normal(shape).astype(dtype) for shape in shapes]
 
-    query, key, value = normal((5, 8), (100, 8), (100, 8))
-    window = np.abs(np.arange(100) - 45 - np.arange(5)[:, None]) > 6
-    # What a tile that is put off may hide.
+
+def _what_low_tiles_may_hide(random, dtype):
+    """The window leaves tiles on both sides to skip, and a plain one in its middle."""
+    query, key, value = _normal(random, dtype, (1, 1, 20, 8), (1, 1, 330, 8), (1, 1, 330, 8))
+    window = np.abs(np.arange(330) - 150 - np.arange(20)[:, None]) > 60
+    bias = np.where(np.arange(330) == 320, np.float32(2e9), np.float32(0))
+    spoiled = value.copy()
+    spoiled[0, 0, 3, 1], spoiled[0, 0, 329, 2] = np.nan, np.inf
     for fill, zeroes in itertools.product([-np.inf, -1e9, -2, np.nan], ["nothing", "nan_rows"]):
-        fill, spoiled = np.float32(fill), value.copy()
-        spoiled[0, 0, 3, 1], spoiled[0, 0, 99, 2] = np.nan, np.nan
-        bias = np.where(np.arange(100) == 90, np.float32(2e9), np.float32(0))
+        fill = np.float32(fill)
         yield Sample(query, key, value, ONE, fill, window, zeroes=zeroes)
         yield Sample(query, key, spoiled, ONE, fill, window, zeroes=zeroes)
         yield Sample(query, key, value, ONE, fill, window, bias, fills="scores", zeroes=zeroes)
         yield Sample(query, key, value, ONE, fill, np.array(True), zeroes=zeroes)
     # An added fill hides neither a NaN nor a score that makes up for it.
-    for extreme, scale in itertools.product([np.nan, 1e6, -1e6], [ONE, -ONE]):
+    for extreme, scale in itertools.product([np.nan, 6e4, -6e4], [ONE, -ONE]):
         wild, fill = key.copy(), np.float32(-1e4)
-        wild[0, 0, 98, 0] = extreme
+        wild[0, 0, 328, 0] = extreme
         yield Sample(query, wild, value, scale, fill, window, fills="bias")
         yield Sample(query, wild, value, scale, fill, None, window * fill)
+    # Nor does a fill that replaces the score, where the scores that are left are lower still.
+    yield Sample(query * 0 + 30, key * 0 - 30, value, ONE, np.float32(-2000), window)
     yield Sample(query, key, value, ONE, LOWEST, np.array(True))
-    yield Sample(*normal((3, 150), (9, 150), (9, 140)), np.float32(0.1), ONE)
-    yield Sample(*normal((3, 4), (0, 4), (0, 4)), ONE, ONE)
+    yield Sample(query, key, value, 0 * ONE, ONE)
+
+
+def _each_form(random, dtype):
+    scale, low = np.float32(0.1), np.float32(-np.inf)
+    for size in (16, 72):
+        operands = _normal(random, dtype, (2, 2, 140, size), (2, 1, 272, size), (2, 2, 272, size))
+        yield Sample(*operands, scale, low, np.arange(272) > np.arange(140)[:, None] + 132)
+    yield Sample(*operands, scale, low, np.arange(272) >= np.reshape([272, 70], (2, 1, 1, 1)))
+    yield Sample(*operands, scale, low, np.arange(272) // 64 % 2 == 1)
+    yield Sample(*operands, scale, low, None, random.standard_normal((2, 140, 272), np.float32))
+    # Few queries and a long cache, so that the keys are shared out and the heads stacked.
+    for queries, size in ((1, 16), (7, 72), (2, 5), (1, 140)):
+        shapes = (2, 6, queries, size), (2, 2, 530, size), (2, 2, 530, size)
+        operands = _normal(random, dtype, *shapes)
+        padding = np.arange(530) < np.reshape([300, 530], (2, 1, 1, 1))
+        yield Sample(*operands, scale, low, padding, zeroes="masked_rows", merge_heads=1)
+    query, key, value = _normal(random, dtype, (1, 6, 3, 8), (1, 2, 530, 8), (1, 2, 530, 8))
+    yield Sample(query, key, value, scale, -ONE, random.random((6, 1, 530)) < 0.5)
+    query[0, 1, 2, 0], value[0, 0, 500, 3] = np.nan, np.nan
+    yield Sample(query, key, value, scale, low, zeroes="nan_rows")
+    yield Sample(*_normal(random, dtype, (1, 1, 3, 8), (1, 1, 0, 8), (1, 1, 0, 8)), ONE, ONE)
+    yield Sample(*_normal(random, dtype, (1, 1, 30, 8), (1, 1, 0, 8), (1, 1, 0, 8)), ONE, ONE)
+
+
+def attention(random):
+    yield from _what_low_tiles_may_hide(random, np.float16)
+    for dtype in (np.float16, np.float32):
+        yield from _each_form(random, dtype)
 
 
 def sparse(random):
@@ -55,6 +91,17 @@ def sparse(random):
 def fill(random):
     x = random.standard_normal((2, 1, 3, 1, 2, 2100), np.float32)
     yield Sample(x, random.random((2, 1, 2, 1, 2100)) < 0.5, ONE)
+    for dtype in (np.uint8, np.float16, np.float32, np.int64):
+        x = random.integers(0, 99, (3, 2, 19, 37)).astype(dtype)
+        for shape in ((37,), (19, 37), (3, 1, 19, 37), (3, 1, 1, 37), (3, 1, 19, 1), x.shape, ()):
+            yield Sample(x, random.random(shape) < 0.5, dtype(100))
+
+
+def split(random):
+    for dtype in (np.uint8, np.float16, np.float32, np.int64):
+        x = random.integers(0, 99, (41, 203)).astype(dtype)
+        yield Sample(x, [1, 17, 34, 50, 187], axis=1, num_outputs=6)
+        yield Sample(x, 3, num_outputs=3)
 
 
 HARD_CASES = {
@@ -62,4 +109,5 @@ HARD_CASES = {
     "MaskedFill": fill,
     "MaskedSoftmax": softmax,
     "SparseFillEmptyRows": sparse,
+    "TensorSplit": split,
 }

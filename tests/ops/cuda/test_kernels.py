@@ -1,77 +1,92 @@
-"""Every kernel on its op's own samples: interpreted, compiled and, given a GPU, run."""
+"""Every kernel on its op's own samples: the compiled host function, then Triton's interpreter."""
 
-import dataclasses
-import re
+import functools
 from unittest import mock
 
 import numpy as np
 import pytest
+from triton.runtime.interpreter import interpreter_builder
 
-from opwright.ops.builtin.tensor_split.cuda import _copy_piece
-from opwright.ops.cuda import Buffer
-from opwright.ops.cuda.compilation import compile_for
-from opwright.ops.cuda.context import Launch
+from opwright.ops.builtin.masked_attention.definition import MASKED_ATTENTION
+from opwright.ops.builtin.masked_fill.definition import MASKED_FILL
+from opwright.ops.builtin.tensor_split.definition import TENSOR_SPLIT
 from opwright.ops.record import Sample
-from tests.ops.cuda.backends import Interpreter, check, each_op, leaves, runner, samples_of
+from opwright.tools.gpu.direct import DirectNode, runner
+from opwright.tools.gpu.memories import GuardedMemory
+from tests.ops.cuda import interpreting
+from tests.ops.cuda.samples import check, each_op, samples_of
 
-# The least that a block may use on a card of each generation.
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+pytestmark = pytest.mark.filterwarnings("ignore:All-NaN")
+# The interpreter multiplies exactly, whatever it is allowed.
+run = runner(GuardedMemory, uses_tf32=True)
+ONE = np.float32(1)
 
 
-def widths(variant):
-    return sum(value for _, value in variant.constants if type(value) is int)
+def forms_launched(driver, kernel):
+    return [
+        ({variant.kernel.arg_names[path[0]]: value for path, value in variant.constants}, programs)
+        for variant, programs in driver.launched
+        if variant.kernel.__name__ == kernel
+    ]
 
 
-@pytest.mark.filterwarnings("ignore:All-NaN slice")
+@pytest.mark.timeout(900)
 @each_op
-def test_interpreted_and_compiled(op, did):
-    backend, samples = Interpreter(), list(samples_of(op))
+def test_samples(op, driver, did):
+    samples = list(samples_of(op))
     for sample in samples:
-        check(op, sample, runner(backend))
+        check(op, sample, run)
+    for sample in samples[-12:]:
+        check(op, sample, runner(functools.partial(GuardedMemory, shift=8)))
+    assert driver.launched
     did(f"interpreted {op.name} on {len(samples)} samples")
 
-    # Of the variants that differ only in sizes and modes, the one with the widest tiles.
-    chosen = {}
-    for variant in sorted(backend.variants, key=widths):
-        pointers = [kind for kind in leaves(variant.types) if kind.startswith("*")]
-        chosen[variant.kernel, *pointers] = variant
-    assert chosen
-    for variant in chosen.values():
-        for capability in SHARED_BYTES:
-            compiled = compile_for(variant, capability)
-            assert compiled.asm["cubin"].startswith(b"\x7fELF")
-            assert compiled.metadata.shared <= SHARED_BYTES[capability]
-            if op.name == "MaskedAttention":
-                uses_tensor_cores = bool(re.search(r"mma\.|wgmma", compiled.asm["ptx"]))
-                assert uses_tensor_cores == (next(leaves(variant.types)) != "*fp32")
-    did(f"compiled {len(chosen)} variants of {op.name} for sm_80 and sm_90")
 
-
-def test_offsets_beyond_32_bits(tmp_path):
-    stride = 2**31 + 5
-    x = np.memmap(tmp_path / "mostly_holes", np.uint8, "w+", shape=3 * stride)
-    x[7::stride], out = [1, 2, 3], np.zeros(3, np.uint8)
-    buffers = [Buffer(each.ctypes.data, each.shape, each.dtype) for each in (out, x)]
-    tile = {"HEIGHT": 2, "WIDTH": 1}
-    Interpreter().launch(Launch(_copy_piece, 2, (*buffers, 7, stride, 3, 1), tile, 4))
-    assert out.tolist() == [1, 2, 3]
+def test_offsets_beyond_32_bits(driver, tmp_path, monkeypatch):
+    x = np.memmap(tmp_path / "mostly_holes", np.uint8, "w+", shape=(3, 2**31 + 5))
+    x[:, 7:27] = np.arange(60).reshape(3, 20)
+    memory, allocate = GuardedMemory(), GuardedMemory.allocate
+    memory.upload = lambda data: x.ctypes.data
+    # The last piece is as large as x, so it gets no memory and its launch is left out.
+    memory.allocate = lambda size: allocate(memory, min(size, 60))
+    interpret = interpreting.interpret
+    monkeypatch.setattr(interpreting, "interpret", lambda *call: call[2] > 1 or interpret(*call))
+    node = DirectNode(TENSOR_SPLIT, Sample(x, [7, 27], axis=1, num_outputs=3), memory)
+    node()
+    assert node.result(1).tolist() == x[:, 7:27].tolist()
 
 
 @pytest.mark.parametrize("form", ["sum", "bias", "additive"])
-def test_masked_tiles_are_skipped(form, monkeypatch):
-    from triton.runtime.interpreter import interpreter_builder
-
-    from opwright.ops.builtin.masked_attention.cuda import masked_attention
-    from opwright.ops.builtin.masked_attention.definition import MASKED_ATTENTION
-
-    op = dataclasses.replace(MASKED_ATTENTION, cuda=masked_attention)
+def test_masked_tiles_are_skipped(form, driver, monkeypatch):
     dot = mock.Mock(wraps=interpreter_builder.create_dot)
     monkeypatch.setattr(interpreter_builder, "create_dot", dot)
-    query, key = np.ones((1, 1, 4, 8), np.float16), np.ones((1, 1, 256, 8), np.float16)
-    inputs, mask = (query, key, key, np.float32(1), np.float32(-1e9)), np.arange(256) < 200
+    query, key = np.ones((1, 1, 24, 8), np.float16), np.ones((1, 1, 256, 8), np.float16)
+    inputs, mask = (query, key, key, ONE, np.float32(-1e9)), np.arange(256) < 200
     if form == "additive":
         sample = Sample(*inputs, None, mask * inputs[-1])
     else:
         sample = Sample(*inputs, mask, fills=form)
-    check(op, sample, runner(Interpreter()))
+    check(MASKED_ATTENTION, sample, run)
     assert dot.call_count == 2  # scores and values, for one tile in four
+
+
+@pytest.mark.parametrize("uses_tf32", [False, True])
+def test_float32_follows_the_sessions_tf32_setting(uses_tf32, driver):
+    x = np.ones((1, 1, 24, 8), np.float32)
+    check(MASKED_ATTENTION, Sample(x, x, x, ONE, ONE), runner(GuardedMemory, uses_tf32))
+    ((constants, _),) = forms_launched(driver, "attend")
+    assert (constants["LANES"] > 1) == uses_tf32
+
+
+def test_decoding_shares_out_a_long_cache(driver):
+    query, key = np.ones((1, 2, 1, 8), np.float16), np.ones((1, 1, 4096, 8), np.float16)
+    check(MASKED_ATTENTION, Sample(query, key, key, ONE, ONE), run)
+    assert [programs for _, programs in forms_launched(driver, "attend")] == [16]
+
+
+def test_odd_sizes_take_the_vector_forms(driver):
+    x = np.ones((3, 197, 197), np.float16)
+    check(MASKED_FILL, Sample(x, np.tri(197, dtype=bool), np.float16(2)), run)
+    check(TENSOR_SPLIT, Sample(x, 3, axis=2, num_outputs=3), run)
+    assert [each["BY_VECTORS"] for each, _ in forms_launched(driver, "_blend")] == [True]
+    assert len(forms_launched(driver, "_copy_vectors")) == 3

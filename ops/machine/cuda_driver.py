@@ -8,6 +8,10 @@ from typing import Any
 from opwright.models.errors import RunError
 
 LIBRARY = "libcuda.so.1"
+MOST_PROGRAMS = 2**31 - 1
+# The numbers of some attributes of a device, and of a function.
+CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76
+MAX_DYNAMIC_SHARED_BYTES = 8
 
 
 class Driver:
@@ -34,6 +38,14 @@ class Driver:
         result = c_void_p()
         self.call(name, byref(result), *arguments)
         return result
+
+    def capability(self, device: int) -> int:
+        """Such as 86, for 8.6."""
+        major, minor = (
+            self.number("cuDeviceGetAttribute", each, device)
+            for each in (CAPABILITY_MAJOR, CAPABILITY_MINOR)
+        )
+        return 10 * major + minor
 
 
 @functools.cache

@@ -4,17 +4,25 @@ import importlib.util
 
 from opwright.models.errors import RunError
 from opwright.models.providers import CUDA_PROVIDER
-from opwright.ops.cuda import driver
+from opwright.ops.machine import cuda_driver
+
+OLDEST_CARD = 80
+
+
+def cards() -> tuple[int, ...]:
+    """The compute capabilities of the GPUs here that kernels can be compiled for."""
+    driver = cuda_driver.system_driver()
+    found = set(map(driver.capability, range(driver.number("cuDeviceGetCount"))))
+    return tuple(sorted(each for each in found if each >= OLDEST_CARD))
 
 
 def why_no_gpu() -> str | None:
     try:
-        count = driver.system_driver().number("cuDeviceGetCount")
+        return None if cards() else "there is no GPU of compute capability 8.0 or later"
     except OSError:
-        return f"there is no NVIDIA driver ({driver.LIBRARY})"
+        return f"there is no NVIDIA driver ({cuda_driver.LIBRARY})"
     except RunError as error:
         return f"there is no usable GPU ({error})"
-    return None if count else "there is no GPU"
 
 
 def obstacles() -> list[str]:

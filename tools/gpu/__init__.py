@@ -1,0 +1,1 @@
+"""Checking and timing the CUDA kernels, on a GPU or on a stand-in for its driver."""
