@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+FOLDERS := export graph models ops rewrites tools verification
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-hosts test-library test-long test-cuda lint format bench bench-cuda mutants conformance table clean
+.PHONY: demo test test-slow test-hosts test-library test-long test-cuda lint format bench gpu-report mutants conformance table clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -44,7 +45,7 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build/linked && mkdir -p build/linked/opwright
-	cd build/linked/opwright && ln -s ../../../api/*.py $(addprefix ../../../,export graph models ops rewrites tools verification) .
+	cd build/linked/opwright && ln -s ../../../api/*.py $(addprefix ../../../,$(FOLDERS)) .
 	cd build/linked && $(abspath $(BIN))/mypy --strict --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p opwright
 	cd build/linked && $(abspath $(BIN))/lint-imports --config ../../pyproject.toml --no-cache
 
@@ -55,8 +56,13 @@ format: $(VENV)/has-lint
 bench: $(VENV)/has-bench
 	$(BIN)/python -m opwright.tools.benchmarks $(SUITES)
 
-bench-cuda: $(VENV)/has-cuda-test
-	$(BIN)/python -m opwright.tools.benchmarks.cuda
+# This installs nothing. It runs a copy of the source, laid out as it would be installed.
+gpu-report:
+	rm -rf build/report/opwright && mkdir -p build/report/opwright
+	cp -r api/*.py $(FOLDERS) build/report/opwright
+	cd build/report/opwright/ops/bridge && rm -f *.so && $(CC) -O2 -shared -fPIC shim.c -o _shim.so
+	cd build/report && OPWRIGHT_CACHE_DIR=kernels $(or $(abspath $(wildcard $(BIN)/python)),$(PYTHON)) \
+		-m opwright.tools.gpu.report ../gpu-report.md
 
 mutants: $(VENV)/has-mutants
 	$(BIN)/python -m opwright.tools.mutants $(MODELS)

@@ -13,11 +13,17 @@ from opwright.ops.bridge.registration import register, why_no_kernels
 
 __all__ = [
     "EXTENSIONS_DOMAIN",
+    "PROVIDER_DID_NOT_START",
     "InferenceSession",
     "register",
     "register_extensions",
     "why_no_kernels",
 ]
+
+PROVIDER_DID_NOT_START = (
+    "cannot run on CUDA: onnxruntime could not start its CUDA provider; "
+    "its log names the library that is missing"
+)
 
 
 class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
@@ -31,6 +37,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         provider_options: Sequence[dict[Any, Any]] | None = None,
         **kwargs: Any,
     ) -> None:
+        self._opened_with: tuple[Any, Any, Any] = path_or_bytes, sess_options, dict(kwargs)
         options = sess_options or onnxruntime.SessionOptions()
         names = [each if isinstance(each, str) else each[0] for each in providers or ()]
         wants_cuda = CUDA_PROVIDER in names
@@ -45,7 +52,13 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
                 raise
             super().__init__(path_or_bytes, options, providers, provider_options, **kwargs)
         if wants_cuda and CUDA_PROVIDER not in self.get_providers():
-            raise RunError(
-                "cannot run on CUDA: onnxruntime could not start its CUDA provider; "
-                "its log names the library that is missing"
-            )
+            raise RunError(PROVIDER_DID_NOT_START)
+
+    def set_providers(
+        self,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[dict[Any, Any]] | None = None,
+    ) -> None:
+        """Kernels are registered for one set of providers, so this opens the model again."""
+        source, options, keywords = self._opened_with
+        InferenceSession.__init__(self, source, options, providers, provider_options, **keywords)

@@ -43,6 +43,12 @@ def unpacked(data: bytes, code: int, shape: Sequence[int]) -> Array:
     return numpy_helper.to_array(onnx.TensorProto(data_type=code, dims=shape, raw_data=data))
 
 
+def on_device(array: Array, device: str) -> Any:
+    if not _EXOTIC_TYPE.fullmatch(f"tensor({array.dtype.name.replace('_', '')})"):
+        return onnxruntime.OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"), device)
+    return _to_ort_value(array)  # a binding copies it to the device once
+
+
 def _to_ort_value(array: Array) -> Any:
     if array.dtype.hasobject:
         raise TypeError("onnxruntime cannot take strings beside a type that NumPy lacks")

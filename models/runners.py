@@ -16,6 +16,8 @@ from opwright.models.dtypes import Data
 from opwright.models.errors import RunError
 from opwright.models.providers import CPU_PROVIDER
 
+# A name, or a name and its settings.
+Provider = str | tuple[str, Mapping[str, int]]
 _FATAL_ONLY = 4
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
@@ -39,8 +41,9 @@ class OnnxRuntimeRunner:
         model: ir.Model | onnx.ModelProto | Path,
         options: onnxruntime.SessionOptions | None = None,
         timeout_seconds: float | None = None,
+        provider: Provider = CPU_PROVIDER,
     ) -> None:
-        self.session = _open(model, options or quiet_options())
+        self.session = _open(model, options or quiet_options(), provider)
         self._timeout_seconds = timeout_seconds
 
     def bound_to(self, feeds: Mapping[str, Data]) -> Callable[[], object]:
@@ -62,19 +65,21 @@ class OnnxRuntimeRunner:
             timer.cancel()
 
 
-def _open(model: ir.Model | onnx.ModelProto | Path, options: onnxruntime.SessionOptions) -> Any:
+def _open(
+    model: ir.Model | onnx.ModelProto | Path, options: onnxruntime.SessionOptions, provider: Provider
+) -> Any:
     if isinstance(model, ir.Model):
         if saving.fits_one_message(model):
             proto, weights = saving.to_proto_and_folder(model)
             if weights:
                 options.add_session_config_entry(_WEIGHTS_FOLDER, str(weights))
-            return _open(proto, options)
+            return _open(proto, options, provider)
         with tempfile.TemporaryDirectory(prefix="opwright-") as folder:
             saving.save(model, Path(folder, "model.onnx"))
-            return _open(Path(folder, "model.onnx"), options)
+            return _open(Path(folder, "model.onnx"), options, provider)
     source = model if isinstance(model, Path) else model.SerializeToString()
     try:
-        return onnxruntime.InferenceSession(source, options, [CPU_PROVIDER], enable_fallback=False)
+        return onnxruntime.InferenceSession(source, options, [provider], enable_fallback=False)
     except Exception as error:
         raise RunError(_cause(error)) from error
 

@@ -15,8 +15,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import platformdirs
-
 from opwright.models import files
 from opwright.models.errors import DefinitionError
 from opwright.ops.bridge.fingerprint import fingerprint
@@ -35,7 +33,11 @@ if hasattr(os, "register_at_fork"):
 
 
 def folder() -> Path:
-    return Path(os.environ.get("OPWRIGHT_CACHE_DIR") or platformdirs.user_cache_dir("opwright"))
+    if chosen := os.environ.get("OPWRIGHT_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs  # `make gpu-report` runs where it is not installed
+
+    return Path(platformdirs.user_cache_dir("opwright"))
 
 
 class Compiled(NamedTuple):

@@ -67,7 +67,10 @@ def register_for(session_options: Any, *providers: nodes.Provider) -> None:
             session_options.register_custom_ops_library(_shim_path())
             session_options.add_session_config_entry(_REGISTERED_MARK, " ".join(names))
     if missing := [name for name in names if name not in registered]:
-        raise InputError(f"these SessionOptions were registered without {missing[0]}; use new ones")
+        raise InputError(
+            f"these SessionOptions were registered without {missing[0]}; open a new session with "
+            "new options, and name that provider from the start"
+        )
 
 
 @functools.cache

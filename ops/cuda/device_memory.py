@@ -29,7 +29,8 @@ def allows_tf32(ctx: Context) -> bool:
     """The provider's `use_tf32`. Older versions of onnxruntime answer with a status for 0."""
     setting = scratch(ctx, 1, np.int64)
     arguments = (ctx.handle, CUDA_RESOURCES_VERSION, USE_TF32, address_of(setting))
-    if status := call(ctx, Slot.KernelContext_GetResource, arguments):
+    status = call(ctx, Slot.KernelContext_GetResource, arguments)
+    if status:
         call(ctx, Slot.ReleaseStatus, (status,))
         return False
     return bool(setting[0])

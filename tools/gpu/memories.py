@@ -78,3 +78,13 @@ class ExactMemory(TorchMemory):
     """With no margins and PyTorch's cache turned off, compute-sanitizer sees a stray read too."""
 
     margin = 0
+
+
+class UnguardedMemory(ExactMemory):
+    """For timing, where nothing but the kernel may run."""
+
+    def _new_block(self, size: int) -> tuple[Any, int]:
+        import torch
+
+        block = torch.empty(size, dtype=torch.uint8, device="cuda")
+        return block, block.data_ptr()

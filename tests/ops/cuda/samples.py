@@ -1,24 +1,14 @@
-"""The samples to run the CUDA kernels on, and how their results are judged."""
+"""Holding a CUDA kernel to its reference."""
 
 import numpy as np
 import pytest
 
-from opwright.ops import catalog
-from opwright.ops.record import DOMAIN, NUM_OUTPUTS
+from opwright.ops.record import NUM_OUTPUTS
+from opwright.tools.gpu.samples import OPS
 from opwright.verification.difference import TOLERANCES
-from tests.ops.cuda.hard_cases import HARD_CASES
 from tests.support import assert_same
 
-OPS = [op for op in catalog.all_ops() if op.cuda and op.domain == DOMAIN]
 each_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
-
-
-def samples_of(op):
-    random = np.random.default_rng(0)
-    for binding in filter(op.runs_in_session, op.bindings()):
-        yield from op.samples(random, *binding.values())
-    if op.name in HARD_CASES:
-        yield from HARD_CASES[op.name](random)
 
 
 def check(op, sample, run, tolerance=None):

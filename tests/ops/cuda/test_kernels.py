@@ -13,8 +13,9 @@ from opwright.ops.builtin.tensor_split.definition import TENSOR_SPLIT
 from opwright.ops.record import Sample
 from opwright.tools.gpu.direct import DirectNode, runner
 from opwright.tools.gpu.memories import GuardedMemory
+from opwright.tools.gpu.samples import samples_of
 from tests.ops.cuda import interpreting
-from tests.ops.cuda.samples import check, each_op, samples_of
+from tests.ops.cuda.samples import check, each_op
 
 pytestmark = pytest.mark.filterwarnings("ignore:All-NaN")
 # The interpreter multiplies exactly, whatever it is allowed.

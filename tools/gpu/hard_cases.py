@@ -1,15 +1,19 @@
 """Samples for the paths that only CUDA kernels have."""
 
 import itertools
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
+from opwright.models.dtypes import Array
 from opwright.ops.record import Sample
 
 ONE, LOWEST = np.float32(1), np.finfo(np.float32).min
 
 
-def softmax(random):
+def softmax(random: Generator) -> Iterator[Sample]:
     x = random.standard_normal((3, 4300), np.float32)  # too long for registers
     mask = np.arange(4300) < np.array([[10], [4200], [4300]])
     for zeroes in ("nothing", "masked_rows"):
@@ -24,11 +28,11 @@ def softmax(random):
         yield Sample(x, ONE, -ONE, random.random((5, length)) < 0.5, bias)
 
 
-def _normal(random, dtype, *shapes):
+def _normal(random: Generator, dtype: Any, *shapes: tuple[int, ...]) -> list[Array]:
     return [random.standard_normal(shape).astype(dtype) for shape in shapes]
 
 
-def _what_low_tiles_may_hide(random, dtype):
+def _what_low_tiles_may_hide(random: Generator, dtype: Any) -> Iterator[Sample]:
     """The window leaves tiles on both sides to skip, and a plain one in its middle."""
     query, key, value = _normal(random, dtype, (1, 1, 20, 8), (1, 1, 330, 8), (1, 1, 330, 8))
     window = np.abs(np.arange(330) - 150 - np.arange(20)[:, None]) > 60
@@ -53,7 +57,7 @@ def _what_low_tiles_may_hide(random, dtype):
     yield Sample(query, key, value, 0 * ONE, ONE)
 
 
-def _each_form(random, dtype):
+def _each_form(random: Generator, dtype: Any) -> Iterator[Sample]:
     scale, low = np.float32(0.1), np.float32(-np.inf)
     for size in (16, 72):
         operands = _normal(random, dtype, (2, 2, 140, size), (2, 1, 272, size), (2, 2, 272, size))
@@ -75,20 +79,20 @@ def _each_form(random, dtype):
     yield Sample(*_normal(random, dtype, (1, 1, 30, 8), (1, 1, 0, 8), (1, 1, 0, 8)), ONE, ONE)
 
 
-def attention(random):
+def attention(random: Generator) -> Iterator[Sample]:
     yield from _what_low_tiles_may_hide(random, np.float16)
     for dtype in (np.float16, np.float32):
         yield from _each_form(random, dtype)
 
 
-def sparse(random):
+def sparse(random: Generator) -> Iterator[Sample]:
     for rows in (random.integers(0, 900, 700), np.sort(random.integers(0, 900, 700))):
         indices = np.stack([rows, np.arange(700)], 1)
         yield Sample(indices, np.arange(700), np.array([1000, 700]), np.int64(-1))
     yield Sample(np.array([[65900], [3]]), np.arange(2), np.array([66000]), np.int64(-1))
 
 
-def fill(random):
+def fill(random: Generator) -> Iterator[Sample]:
     x = random.standard_normal((2, 1, 3, 1, 2, 2100), np.float32)
     yield Sample(x, random.random((2, 1, 2, 1, 2100)) < 0.5, ONE)
     for dtype in (np.uint8, np.float16, np.float32, np.int64):
@@ -97,7 +101,7 @@ def fill(random):
             yield Sample(x, random.random(shape) < 0.5, dtype(100))
 
 
-def split(random):
+def split(random: Generator) -> Iterator[Sample]:
     for dtype in (np.uint8, np.float16, np.float32, np.int64):
         x = random.integers(0, 99, (41, 203)).astype(dtype)
         yield Sample(x, [1, 17, 34, 50, 187], axis=1, num_outputs=6)
