@@ -66,7 +66,9 @@ class OnnxRuntimeRunner:
 
 
 def _open(
-    model: ir.Model | onnx.ModelProto | Path, options: onnxruntime.SessionOptions, provider: Provider
+    model: ir.Model | onnx.ModelProto | Path,
+    options: onnxruntime.SessionOptions,
+    provider: Provider,
 ) -> Any:
     if isinstance(model, ir.Model):
         if saving.fits_one_message(model):

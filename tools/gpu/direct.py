@@ -162,7 +162,9 @@ def _state(attributes: Sequence[tuple[Any, Any]]) -> Array:
     words = [0] * (State.ATTRIBUTES + 2 * len(attributes))
     words[State.API], words[State.REPORT] = _api(), _reporter()
     for index, (kind, value) in enumerate(attributes):
-        numbers = [] if kind == "str" else np.array(value, element_type(kind)).ravel().view(np.int64)
+        numbers = (
+            [] if kind == "str" else np.array(value, element_type(kind)).ravel().view(np.int64)
+        )
         place = State.ATTRIBUTES + 2 * index
         words[place : place + 2] = len(words), len(numbers)
         words.extend(numbers)
@@ -178,7 +180,9 @@ def runner(
             node()
         finally:
             if node.unreleased:
-                raise RunError(f"{op.name} left {node.unreleased} of onnxruntime's objects unreleased")
+                raise RunError(
+                    f"{op.name} left {node.unreleased} of onnxruntime's objects unreleased"
+                )
         return node.results()
 
     return run

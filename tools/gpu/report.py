@@ -70,7 +70,10 @@ class Report:
         yield f"Graph capture and replay, {where}", self.check("capture")
         yield "Speed", "\n".join(self._run(["benchmarks"]))
         if shutil.which(_SANITIZER[0]):
-            yield _SANITIZER[0], self.check("sanitizer", _SANITIZER, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+            yield (
+                _SANITIZER[0],
+                self.check("sanitizer", _SANITIZER, PYTORCH_NO_CUDA_MEMORY_CACHING="1"),
+            )
         else:
             yield _SANITIZER[0], "Not run: it is not on the PATH."
 

@@ -105,7 +105,9 @@ def _attend(
     height = tall_tile(out.data.itemsize) if is_tall else SHORT_TILE
     flags = if_any_given((mask,), planes_of, (problem.mask, heads))
     offsets = if_any_given((bias,), planes_of, (problem.bias, heads))
-    survey = if_any_given((mask, bias), surveyed, (ctx, problem, flags, offsets, sizes, height, is_whole))
+    survey = if_any_given(
+        (mask, bias), surveyed, (ctx, problem, flags, offsets, sizes, height, is_whole)
+    )
 
     across = blocks_of(out.columns, _NARROW)
     programs = out.batches * (heads // group) * blocks_of(group * out.rows, height)

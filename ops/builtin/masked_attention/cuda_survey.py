@@ -93,7 +93,7 @@ def _survey(
     plane = plane // survey.planes * (sizes.heads // sizes.group) + plane % survey.planes
     rows = own_rows(sizes, plane, block, QUERIES)
     is_inside = rows[3][:, None] & (column < sizes.keys)[None, :]
-    is_masked, offsets, is_changed = None, None, tl.zeros((QUERIES, KEYS), tl.int1)
+    is_masked, offsets, is_changed = False, 0.0, tl.zeros((QUERIES, KEYS), tl.int1)
     if bias is not None:
         offsets = load_rows(bias, rows, column, sizes.keys, BIAS_LANES)
         is_changed |= offsets != 0
@@ -102,7 +102,8 @@ def _survey(
         is_changed |= is_masked
         bits = tl.xor_sum(is_masked.to(tl.int64) << lanes.to(tl.int64)[None, :], 1)
         tl.store(survey.bits + record.to(tl.int64) * QUERIES + tl.arange(0, QUERIES), bits)
-    logits = logits_of(masking, tl.zeros((QUERIES, KEYS), tl.float32), is_masked, offsets)
+    zeros = tl.zeros((QUERIES, KEYS), tl.float32)
+    logits = logits_of(masking, zeros, is_masked, offsets, mask is not None, bias is not None)
     marks = tl.where(logits < _VERY_LOW, logits, tl.where(is_changed, _MIXED, _PLAIN))
     highest = tl.max(tl.where(is_inside, marks, -float("inf")))
     is_plain = tl.max((is_inside & is_changed).to(tl.int32)) == 0

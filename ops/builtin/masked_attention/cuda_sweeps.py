@@ -154,14 +154,16 @@ def attend(
         gap = done[1] - done[0]
         for step in range(span[0], span[1] - gap):
             tile = tl.where(step < done[0], step, step + gap)
-            key, is_masked, offsets = tile * KEYS + lanes, None, None
+            key, is_masked, offsets = tile * KEYS + lanes, False, 0.0
             if mask is not None:
                 bits = tl.load(survey.bits + (record + tile) * QUERIES + tl.arange(0, QUERIES))
                 is_masked = (bits[:, None] >> lanes[None, :]).to(tl.int32) & 1 != 0
             if bias is not None:
                 offsets = load_rows(bias, rows, key, sizes.keys, 1)
             scores = _scores(operands, starts, sizes, rows, queries, key, sizes.keys, LANES)
-            logits = logits_of(masking, scores, is_masked, offsets)
+            logits = logits_of(
+                masking, scores, is_masked, offsets, mask is not None, bias is not None
+            )
             logits = tl.where((key < sizes.keys)[None, :], logits, -float("inf"))
             values = _load_keys(
                 starts[1], operands[2], key, sizes.keys, feature, sizes.value_size, LANES

@@ -48,13 +48,14 @@ def _row(source, row_start, skipped, STEP: tl.constexpr, MAY_REPEAT: tl.constexp
 @triton.jit
 def _logits(rows, masking, column, is_inside):
     x, mask, bias = rows
-    is_masked, offsets = None, None
+    is_masked, offsets = False, 0.0
     if mask is not None:
         is_masked = (tl.load(mask[0] + column * mask[1], is_inside) != 0) != masking.invert
     if bias is not None:
         offsets = tl.load(bias[0] + column * bias[1], is_inside)
     scores = tl.load(x[0] + column * x[1], is_inside).to(tl.float32)
-    return tl.where(is_inside, logits_of(masking, scores, is_masked, offsets), -float("inf"))
+    logits = logits_of(masking, scores, is_masked, offsets, mask is not None, bias is not None)
+    return tl.where(is_inside, logits, -float("inf"))
 
 
 @triton.jit

@@ -7,16 +7,17 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def logits_of(masking, scores, is_masked, bias):
-    """`is_masked` and `bias` are None where the node lacks that input."""
+def logits_of(masking, scores, is_masked, bias, HAS_MASK: tl.constexpr, HAS_BIAS: tl.constexpr):
     logits = scores * masking.scale
-    if is_masked is None:
-        return logits if bias is None else logits + bias
-    if bias is None:
+    if HAS_MASK and HAS_BIAS:
+        logits = tl.where(is_masked & masking.replaces_score, masking.score_fill, logits)
+        logits += tl.where(is_masked & masking.replaces_bias, masking.bias_fill, bias)
+    elif HAS_MASK:
         filled = tl.where(masking.replaces_score, masking.score_fill, logits + masking.bias_fill)
-        return tl.where(is_masked, filled, logits)
-    logits = tl.where(is_masked & masking.replaces_score, masking.score_fill, logits)
-    return logits + tl.where(is_masked & masking.replaces_bias, masking.bias_fill, bias)
+        logits = tl.where(is_masked, filled, logits)
+    elif HAS_BIAS:
+        logits += bias
+    return logits
 
 
 @triton.jit
