@@ -1,5 +1,7 @@
 """Load, rewrite, verify: the layers joined up."""
 
+import dataclasses
+import functools
 import os
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -9,11 +11,13 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from opwright import cuda_choice
 from opwright.models import loading, saving
 from opwright.models.dtypes import Data
 from opwright.models.errors import IllegalModelError, InputError, MismatchError, UnverifiedError
 from opwright.models.graphs import describe, nested_graphs, op_name
 from opwright.models.loading import ModelSource
+from opwright.ops.record import Op
 from opwright.report import Change, Declined, Report
 from opwright.rewrites import passes, targets
 from opwright.rewrites.engine.log import Log
@@ -113,6 +117,11 @@ def rewrite(
     unfit = interface.objections(result.graph, chosen, _given_shapes(inputs, shapes or {}))
     if unfit and not allow_partial:
         raise IllegalModelError("\n".join(unfit))
+    on_cuda = None
+    if chosen.may_fuse_on_cuda:
+        fused = functools.partial(_fused_for_cuda, result, chosen, opset, skip, static)
+        kept_ops, on_cuda = cuda_choice.choose(fused, _input_sets(inputs), shapes or {})
+        chosen = dataclasses.replace(chosen, cuda_ops=kept_ops)
     log = passes.rewrite_in_place(result, chosen, opset, skip, static)
     if (illegal := unfit + _remaining(log.illegal, log)) and not allow_partial:
         lines = "\n  ".join([f"some nodes cannot run on {chosen.name}:", *illegal])
@@ -167,6 +176,7 @@ def rewrite(
         ],
         repairs=[str(flaw) for flaw in flaws + log.flaws if flaw.is_repaired] + _mask_repairs(log),
         on_targets=runs,
+        cuda=on_cuda,
     )
     return Result(result, report)
 
@@ -187,6 +197,19 @@ def verify(
     first, second = loading.load(original), loading.load(other)
     comparison = Comparison(first, second, Tolerance(tolerance, by_column=True), ignore_padding)
     return comparison.on_inputs(_input_sets(inputs), shapes or {})
+
+
+def _fused_for_cuda(
+    model: ir.Model,
+    target: targets.Target,
+    opset: int | None,
+    skip: Collection[str],
+    static: bool,
+    ops: frozenset[Op],
+) -> ir.Model | None:
+    copy, target = model.clone(), dataclasses.replace(target, cuda_ops=ops)
+    log = passes.rewrite_in_place(copy, target, opset, skip, static)
+    return None if _remaining(log.illegal, log) and not target.allows_partial else copy
 
 
 def _rounds_activations(target: targets.Target, result: ir.Model, log: Log) -> bool:

@@ -24,6 +24,26 @@ class Declined:
 
 
 @dataclass(frozen=True)
+class KernelTrial:
+    """One op's CUDA kernel, tried in the whole model."""
+
+    op: str
+    nodes: int
+    is_kept: bool
+    verdict: str
+    seconds_with: float | None = None
+    seconds_without: float | None = None
+
+
+@dataclass(frozen=True)
+class CudaChoice:
+    why_not_tried: str | None
+    timed_on: str = ""
+    """The shapes of the inputs."""
+    trials: list[KernelTrial] = dataclasses.field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Report:
     target: str
     opset: int
@@ -40,6 +60,8 @@ class Report:
     """What was wrong with the file itself, and what was done about it."""
     on_targets: list[TargetRun] = dataclasses.field(default_factory=list)
     """For each target, whether the result also ran on its own runtime."""
+    cuda: CudaChoice | None = None
+    """What `fuse` found on this machine's GPU, for the target cuda."""
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -1,5 +1,6 @@
 """The order of work."""
 
+import functools
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from opwright.rewrites.engine.discovery import all_rules
 from opwright.rewrites.engine.driver import Driver
 from opwright.rewrites.engine.log import Log
 from opwright.rewrites.engine.rule import GraphPass, Stage
+from opwright.rewrites.fuse import on_cuda
 from opwright.rewrites.fuse.attention.growing_cache import fuse_growing_cache
 from opwright.rewrites.fuse.attention.logits import SOFTMAX_OP
 from opwright.rewrites.fuse.attention.products import ATTENTION_OP
@@ -72,8 +74,10 @@ def _may_fuse_late(driver: Driver) -> bool:
 
 
 def _has_fused_attention(driver: Driver) -> bool:
+    """For the CPU. On a GPU, a packed batch would take a launch for each sequence."""
     ops = map(op_name, all_nodes(driver.facts.model))
-    return _fuses(driver) and any(op in (ATTENTION_OP, SOFTMAX_OP) for op in ops)
+    on_cpu = _fuses(driver) and not driver.target.cuda_ops
+    return on_cpu and any(op in (ATTENTION_OP, SOFTMAX_OP) for op in ops)
 
 
 def _has_joined_products(driver: Driver) -> bool:
@@ -135,6 +139,8 @@ def rewrite_in_place(
     import_opsets(model, opset)
     driver = Driver(Facts(model), target, skipped)
     driver.folds = static or target.needs_static_shapes
+    if target.cuda_ops:
+        driver.admits = functools.partial(on_cuda.admits, target.cuda_ops)
     opsets.rewrite_at_best_opset(driver, opset, lambda: _run_passes(driver))
     inferred = inferred_annotations(driver.facts) if driver.folds else {}
     driver.log.flaws = annotations.restore_repaired(driver.facts)

@@ -6,12 +6,12 @@ import shutil
 import subprocess
 import sysconfig
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from opwright.models.errors import DefinitionError, InputError
-from opwright.models.providers import CPU_PROVIDER
+from opwright.models.providers import CPU_PROVIDER, CUDA_PROVIDER
 from opwright.ops.bridge import cross_compiling, table, words
 from opwright.ops.bridge.kernel_cache import Compiled
 from opwright.ops.machine.machines import PLATFORMS
@@ -27,6 +27,7 @@ _OPTIONS = (
     "-Wl,-z,nodelete",  # onnxruntime may hold the ops' descriptions after it closes the library
     "-Wl,-z,noexecstack",
 )
+_REBUILD = "run `opwright build` again, with --cuda"
 
 _Code: TypeAlias = Mapping[tuple[Op, Variant], Sequence[Compiled]]
 
@@ -46,9 +47,12 @@ def host_platform() -> str:
 
 
 def write(needs: Sequence[Need], path: Path, platform: str) -> None:
-    compiler = _c_compiler(platform)
+    compiler, machines = _c_compiler(platform), list(PLATFORMS[platform].values())
     wanted = dict.fromkeys((need.op, need.variant) for need in needs)
-    code = cross_compiling.compile_for(PLATFORMS[platform].values(), wanted)
+    code = cross_compiling.compile_for(machines, [each for each in wanted if not each[1].cards])
+    for op, variant in (each for each in wanted if each[1].cards):
+        # A host function has no loop that wider instructions would speed up.
+        code[op, variant] = [cross_compiling.compile_here(op, variant, machines[0])] * len(machines)
     objects = {each.symbol: each.code for compiled in code.values() for each in compiled}
     with tempfile.TemporaryDirectory(prefix="opwright-") as name:
         folder = Path(name)
@@ -56,7 +60,7 @@ def write(needs: Sequence[Need], path: Path, platform: str) -> None:
         (folder / "exports").write_text(_EXPORTS)
         for symbol, contents in objects.items():
             (folder / f"{symbol}.o").write_bytes(contents)
-        inputs = [str(_SHIM), "table.c", *(f"{symbol}.o" for symbol in objects), "-lm"]
+        inputs = [str(_SHIM), "table.c", *(f"{symbol}.o" for symbol in objects), "-lm", "-ldl"]
         command = [*compiler, *_OPTIONS, "-Wl,--version-script=exports", *inputs, "-o", "library"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
         if done.returncode:
@@ -84,22 +88,34 @@ def _link_error(compiler: str, platform: str, output: str) -> Exception:
 
 
 def _table(needs: Sequence[Need], code: _Code) -> list[table.DomainRecord]:
-    ops = dict.fromkeys(need.op for need in needs)
-    records = {op: _op(op, [need for need in needs if need.op is op], code) for op in ops}
-    return [
-        table.describe_domain(domain, [records[op] for op in ops if op.domain == domain])
-        for domain in dict.fromkeys(op.domain for op in ops)
-    ]
+    groups: dict[tuple[Op, str], list[Need]] = {}
+    for need in needs:
+        provider = CUDA_PROVIDER if need.variant.cards else CPU_PROVIDER
+        groups.setdefault((need.op, provider), []).append(need)
+    domains: dict[str, list[table.OpRecord]] = {}
+    for (op, provider), group in groups.items():
+        refusal = None if (op, CUDA_PROVIDER) in groups else table.refusal_on_cuda(op, _REBUILD)
+        domains.setdefault(op.domain, []).append(_op(op, provider, group, code, refusal))
+    return [table.describe_domain(*each) for each in domains.items()]
 
 
-def _op(op: Op, needs: Sequence[Need], code: _Code) -> table.OpRecord:
+def _op(
+    op: Op, provider: str, needs: Sequence[Need], code: _Code, if_on_cuda: str | None
+) -> table.OpRecord:
+    on_host: Collection[str] = ()
+    if provider == CUDA_PROVIDER:
+        from opwright.ops.cuda.hosts import host_inputs  # imports Triton
+
+        on_host = host_inputs(op)
+
     def signature(binding: Binding) -> table.SignatureRecord:
         variants = dict.fromkeys(need.variant for need in needs if need.binding == binding)
         kernels = [_kernel(variant, code[op, variant]) for variant in variants]
-        return table.describe_signature(op, binding, kernels)
+        return table.describe_signature(op, binding, kernels, host_inputs=on_host)
 
     # Only the names in use, so that a node with any other name runs its stored body.
-    return table.describe_op(op, sorted({need.name for need in needs}), CPU_PROVIDER, signature)
+    names = sorted({need.name for need in needs})
+    return table.describe_op(op, names, provider, signature, if_on_cuda=if_on_cuda)
 
 
 def _kernel(variant: Variant, code: Iterable[Compiled]) -> table.KernelRecord:

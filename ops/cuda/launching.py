@@ -140,8 +140,8 @@ def _launch(ctx: Context, table: int, form: int, programs: int, parameters: int)
     device = _current_device(())
     require(device < MOST_DEVICES, "cannot launch on device {}", device)
     record = _loaded(table, form, device)
-    function, threads = record[Record.FUNCTIONS + device], record[Record.THREADS]
-    sizes = (programs, 1, 1, threads, 1, 1, record[Record.SHARED_BYTES])
+    function, threads = record[Record.FUNCTIONS + device], record[Record.THREADS.value]
+    sizes = (programs, 1, 1, threads, 1, 1, record[Record.SHARED_BYTES.value])
     _launch_kernel((function, *sizes, stream_of(ctx), parameters, 0))
 
 
@@ -163,7 +163,7 @@ def _loaded(table: int, form: int, device: int) -> Array:
     minor = _device_attribute((cuda_driver.CAPABILITY_MINOR, device))
     best = -1
     for card in cards:
-        built_for = _record(table, form, card)[Record.CAPABILITY]
+        built_for = _record(table, form, card)[Record.CAPABILITY.value]
         # From 9.0 on, Triton uses instructions that the next minor version may lack.
         if built_for == 10 * major + minor or (major == 8 and 80 <= built_for < 80 + minor):
             best = card
@@ -176,8 +176,10 @@ def _loaded(table: int, form: int, device: int) -> Array:
         10 * major + minor,
     )
     record = _record(table, form, best)
-    module = _load_module((table + record[Record.CUBIN],))
-    function = _get_function((module, table + record[Record.NAME]))
-    _set_attribute((function, cuda_driver.MAX_DYNAMIC_SHARED_BYTES, record[Record.SHARED_BYTES]))
+    module = _load_module((table + record[Record.CUBIN.value],))
+    function = _get_function((module, table + record[Record.NAME.value]))
+    _set_attribute(
+        (function, cuda_driver.MAX_DYNAMIC_SHARED_BYTES, record[Record.SHARED_BYTES.value])
+    )
     record[Record.FUNCTIONS + device] = function
     return record

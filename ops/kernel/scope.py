@@ -89,8 +89,8 @@ def when_done(ctx: Context, slot: Slot, first: int, second: int) -> None:
     block = _allocate(ctx, 32)
     require(block != 0, "out of memory")
     words = array_at(block, 4, np.int64)
-    words[_Block.FUNCTION] = array_at(ctx.api + 8 * slot, 1, np.int64)[0]
-    words[_Block.FIRST_ARGUMENT], words[_Block.SECOND_ARGUMENT] = first, second
+    words[_Block.FUNCTION.value] = array_at(ctx.api + 8 * slot, 1, np.int64)[0]
+    words[_Block.FIRST_ARGUMENT.value], words[_Block.SECOND_ARGUMENT.value] = first, second
 
 
 def emit_scoped_call(

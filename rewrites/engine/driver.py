@@ -5,7 +5,7 @@ What a rule writes is visited at once, so rules chain, and no node is ever searc
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -40,6 +40,8 @@ class Driver:
         self.log = Log()
         self.folds = False
         """Whether the FOLD rules also apply to what other rules write."""
+        self.admits: Callable[[Rule, Sequence[ir.Node]], bool] = lambda rule, written: True
+        """Whether the nodes that a rule has written may enter the model."""
         self._rules: dict[tuple[Stage, str], list[Rule]] = defaultdict(list)
         for rule in all_rules():
             for root in rule.roots if rule.name not in skipped else ():
@@ -164,7 +166,7 @@ class Driver:
         with self._attempt(rule.name, g, node):
             if len(chain) > LONGEST_CHAIN:
                 raise Decline(f"the rules {', '.join(sorted(set(chain[-8:])))} undo one another")
-            if (result := rule.apply(g, node)) is not None:
+            if (result := rule.apply(g, node)) is not None and self.admits(rule, g.nodes):
                 results = [result] if isinstance(result, ir.Value) else result
                 written = editing.replace(g, node, results, rule.name)
                 for text in g.warnings:

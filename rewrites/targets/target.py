@@ -9,11 +9,12 @@ import onnx_ir as ir
 
 from opwright.graph.facts import Facts, shape_of
 from opwright.ops import catalog
+from opwright.ops.record import Op
 from opwright.rewrites.targets import overflowing_masks, validity
 from opwright.rewrites.targets.adapter import Adapter
 from opwright.rewrites.targets.objections import Objection, Severity
 
-CPU = "cpu"
+CPU, CUDA = "cpu", "cuda"
 _ANY_RANK = sys.maxsize
 
 
@@ -67,6 +68,8 @@ class Target:
     """Whether nodes that cannot be made legal may stay, to run on the CPU."""
     ignores_padding: bool = False
     """Whether the padded rows of the outputs are never read."""
+    cuda_ops: frozenset[Op] = frozenset()
+    """The ops whose CUDA kernels have been chosen, or are on trial."""
 
     @property
     def name(self) -> str:
@@ -80,7 +83,13 @@ class Target:
     @property
     def fuses(self) -> bool:
         """Whether nodes of our ops stay in the model, to run on their kernels."""
-        return self.asked_to_fuse and self.runs_our_kernels
+        return self.asked_to_fuse and (self.runs_our_kernels or bool(self.cuda_ops))
+
+    @property
+    def may_fuse_on_cuda(self) -> bool:
+        """Whether it is the CUDA provider, alone or beside the CPU's."""
+        others = [each.adapter for each in self.runtimes if not each.runs_our_kernels]
+        return self.asked_to_fuse and {each and each.name for each in others} == {CUDA}
 
     @property
     def needs_static_shapes(self) -> bool:
@@ -114,7 +123,9 @@ class Target:
     def objection(self, node: ir.Node, facts: Facts) -> Objection | None:
         """Why the node will not run there or will give a wrong result. None if it is fine."""
         op = catalog.find(node.domain, node.op_type)
-        if op and op.decompose and not (self.fuses and op.cpu):
+        if op in self.cuda_ops:
+            return None
+        if op and op.decompose and not (self.fuses and op.cpu and not self.cuda_ops):
             return Objection("it is not standard ONNX")
         if invalid := validity.objection(node, facts):
             return invalid

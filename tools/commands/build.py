@@ -13,6 +13,16 @@ def main(
     platform: Annotated[
         str | None, typer.Option(help="linux-x86_64 or linux-aarch64. [default: this machine's]")
     ] = None,
+    cuda: Annotated[
+        bool, typer.Option("--cuda", help="For sessions on the CUDA provider.")
+    ] = False,
+    cuda_arch: Annotated[
+        list[int] | None,
+        typer.Option(
+            metavar="NN",
+            help="A compute capability; may be repeated. [default: 80, 90 and this machine's]",
+        ),
+    ] = None,
     json: options.Json = False,
     ops: options.Ops = None,
 ) -> None:
@@ -20,7 +30,7 @@ def main(
     from opwright.building import build
 
     with console.working("Compiling the kernels"):
-        library = build(models, output, platform)
+        library = build(models, output, platform, cuda=cuda, cuda_arch=cuda_arch or ())
     if json:
         console.print_json(dataclasses.asdict(library) | {"path": str(library.path)})
         return

@@ -8,7 +8,7 @@ import typer
 from opwright.tools import console, options
 
 if TYPE_CHECKING:
-    from opwright.report import Declined, Report
+    from opwright.report import CudaChoice, Declined, Report
 
 # A sequence may not load on another runtime.
 _ALWAYS_EXPLAINED = "sequence-"
@@ -94,6 +94,8 @@ def _print_report(report: "Report", output: Path, verbose: bool, fuse: bool) -> 
     elif not report.repairs:
         is_blocked = fuse and report.declined
         console.print_text("Nothing was fused." if is_blocked else "Nothing needed to change.")
+    if report.cuda:
+        _print_cuda_choice(report.cuda)
     for repair in report.repairs:
         console.print_text(f"Repaired: {repair}.")
     for line in _explanations(report.declined, verbose, fuse):
@@ -112,6 +114,29 @@ def _print_report(report: "Report", output: Path, verbose: bool, fuse: bool) -> 
         f"Wrote {output} for {report.target}: opset {report.opset}, "
         f"{report.nodes_before} -> {report.nodes_after} nodes."
     )
+
+
+def _print_cuda_choice(choice: "CudaChoice") -> None:
+    from opwright.models.timing import duration
+
+    if not choice.trials:
+        cause = choice.why_not_tried or "no part of the model has a CUDA kernel"
+        console.print_text(f"No CUDA kernel was tried, so none was chosen: {cause}.")
+        return
+    rows = [
+        (
+            trial.op,
+            trial.nodes,
+            *(
+                duration(each) if each else ""
+                for each in (trial.seconds_without, trial.seconds_with)
+            ),
+            f"{'kept' if trial.is_kept else 'not kept'}; {trial.verdict}",
+        )
+        for trial in choice.trials
+    ]
+    console.print_table(("CUDA kernel", "Nodes", "Model without", "Model with", "Choice"), rows)
+    console.print_text(f"Timed on this GPU with {choice.timed_on}; --shape sets other sizes.")
 
 
 def _explanations(declined: "list[Declined]", verbose: bool, fuse: bool) -> list[str]:

@@ -42,7 +42,7 @@ class Shares(NamedTuple):
 
 @triton.jit
 def _load_keys(start, planes, key, key_count, feature, size, LANES: tl.constexpr):
-    """A tile of the keys or the values. `key_count` is None for a tile that is known to be whole."""
+    """A tile of the keys or the values. `key_count` is None for a tile known to be whole."""
     is_inside = (feature < rounded_down(size, LANES))[None, :]
     if key_count is not None:
         is_inside &= (key < key_count)[:, None]

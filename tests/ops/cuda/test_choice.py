@@ -1,0 +1,104 @@
+"""`--target cuda --fuse`, with the stand-in for a GPU and with given times for the measured ones."""
+
+import numpy as np
+import pytest
+
+import opwright
+from opwright import cuda_choice
+from opwright.models.runners import OnnxRuntimeRunner, quiet_options
+from opwright.ops.bridge.registration import register_for
+from opwright.ops.machine import cuda_availability
+from opwright.tools.gpu.stand_in import CUDA_KERNELS_ON_HOST
+from opwright.verification import cuda_sessions
+from tests.ops.cuda import interpreting
+from tests.support import assert_same, op_types, parse, run_stock
+
+MODEL = parse(
+    """
+attention (float[1,2,5,8] q, float[1,2,5,8] k, float[1,2,5,8] v, bool[5,5] mask) => (float[1,2,5,8] y)
+<float scale = {0.3}, float low = {-10000}, float[8,8] w = {%s}> {
+    keys = Transpose<perm = [0, 1, 3, 2]>(k)
+    scores = MatMul(q, keys)
+    scaled = Mul(scores, scale)
+    logits = Where(mask, low, scaled)
+    weights = Softmax<axis = -1>(logits)
+    mixed = MatMul(weights, v)
+    y = MatMul(mixed, w)
+}"""
+    % ", ".join(str(each / 64) for each in range(64))
+)
+_random = np.random.default_rng(0)
+FEEDS = {name: _random.standard_normal((1, 2, 5, 8), np.float32) for name in "qkv"}
+FEEDS["mask"] = ~np.tri(5, dtype=bool)
+
+
+@pytest.fixture
+def choose(driver, monkeypatch):
+    def on_stand_in(model, use_tf32):
+        options = quiet_options()
+        register_for(options, CUDA_KERNELS_ON_HOST)
+        return OnnxRuntimeRunner(model, options)
+
+    def rewrite(**seconds):
+        def race(contenders):
+            kinds = {
+                model: {each.op_type.split("__")[0] for each in model.graph} for model in contenders
+            }
+            return {
+                model: min((seconds[op] for op in ops & {*seconds}), default=1.0)
+                for model, ops in kinds.items()
+            }
+
+        monkeypatch.setattr(cuda_choice, "race", race)
+        return opwright.rewrite(MODEL, "cuda", fuse=True, inputs=FEEDS)
+
+    monkeypatch.setattr(cuda_availability, "obstacles", list)
+    monkeypatch.setattr(cuda_sessions, "open_on_cuda", on_stand_in)
+    return rewrite
+
+
+def kept(result):
+    return [trial.op for trial in result.report.cuda.trials if trial.is_kept]
+
+
+def test_a_faster_kernel_is_kept(choose):
+    result = choose(MaskedAttention=0.5)
+    assert op_types(result) == ["MaskedAttention", "MatMul"]
+    (trial,) = result.report.cuda.trials
+    assert (trial.is_kept, trial.seconds_with, trial.seconds_without) == (True, 0.5, 1.0)
+    assert_same(run_stock(result, FEEDS), run_stock(MODEL, FEEDS), 1e-5)
+
+
+def test_a_smaller_fusion_is_kept_where_a_larger_one_loses(choose):
+    result = choose(MaskedAttention=2.0, MaskedSoftmax=0.8)
+    assert kept(result) == ["MaskedSoftmax"]
+    assert op_types(result) == ["Transpose", "MatMul", "MaskedSoftmax", "MatMul", "MatMul"]
+
+
+def test_slower_kernels_leave_the_model_as_it_was(choose):
+    result = choose(MaskedAttention=2.0, MaskedSoftmax=0.99, MaskedFill=1.5)
+    assert [trial.verdict for trial in result.report.cuda.trials] == ["right, but no faster"] * 3
+    assert op_types(result) == op_types(MODEL)
+
+
+def test_a_wrong_kernel_is_not_kept_however_fast(choose, monkeypatch):
+    interpret = interpreting.interpret
+
+    def spoil_attention(variant, parameters, programs):
+        if variant.kernel.__name__ == "attend":
+            parameters = [
+                each * np.float32(1.01) if each.dtype.kind == "f" else each for each in parameters
+            ]
+        interpret(variant, parameters, programs)
+
+    monkeypatch.setattr(interpreting, "interpret", spoil_attention)
+    result = choose(MaskedAttention=0.1)
+    assert result.report.cuda.trials[0].verdict.startswith("wrong: ")
+    assert op_types(result) == op_types(MODEL)
+
+
+def test_with_no_gpu_nothing_is_fused(monkeypatch):
+    monkeypatch.setattr(cuda_availability, "why_no_gpu", lambda: "there is no GPU")
+    result = opwright.rewrite(MODEL, "cuda", fuse=True, inputs=FEEDS)
+    assert result.report.cuda.why_not_tried.startswith("there is no GPU")
+    assert op_types(result) == op_types(MODEL)
