@@ -34,3 +34,14 @@ def driver(_interpreting):
     _interpreting.launched.clear()
     _interpreting.streams.clear()
     return _interpreting
+
+
+@pytest.fixture
+def fresh_driver(driver, tmp_path, monkeypatch):
+    """Its `compiled` holds what this test's nodes need, whatever earlier tests have compiled."""
+    from opwright.ops.bridge import kernel_cache
+
+    monkeypatch.setenv("OPWRIGHT_CACHE_DIR", str(tmp_path / "kernels"))
+    monkeypatch.setattr(kernel_cache, "_addresses", {})
+    monkeypatch.setattr(driver, "compiled", [])
+    return driver

@@ -71,6 +71,7 @@ class InterpretingDriver:
     def __init__(self):
         self.library = stand_in.install()
         self.compiled, self.launched, self.streams = [], [], set()
+        self._alive = []
         self.hook = ctypes.c_size_t.in_dll(self.library, "on_launch")
         self.hook.value = callback(self._launch, 4)
 
@@ -80,6 +81,7 @@ class InterpretingDriver:
     def compile_for(self, variant, capability):
         entry = [variant]
         self.compiled.append(entry)
+        self._alive.append(entry)
         code = np.int64(id(entry)).tobytes()
         return Cubin(capability, code, variant.kernel.__name__, 32 * variant.warps, 1234, "")
 

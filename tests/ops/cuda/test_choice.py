@@ -1,4 +1,4 @@
-"""`--target cuda --fuse`, with the stand-in for a GPU and with given times for the measured ones."""
+"""`--target cuda --fuse`, on the stand-in for a GPU and with times that the test gives."""
 
 import numpy as np
 import pytest
@@ -13,10 +13,10 @@ from opwright.verification import cuda_sessions
 from tests.ops.cuda import interpreting
 from tests.support import assert_same, op_types, parse, run_stock
 
-MODEL = parse(
-    """
-attention (float[1,2,5,8] q, float[1,2,5,8] k, float[1,2,5,8] v, bool[5,5] mask) => (float[1,2,5,8] y)
-<float scale = {0.3}, float low = {-10000}, float[8,8] w = {%s}> {
+MODEL = parse("""
+attention (float[1,2,5,8] q, float[1,2,5,8] k, float[1,2,5,8] v, bool[5,5] mask)
+    => (float[1,2,5,2] y)
+<float scale = {0.3}, float low = {-10000}, float[8,2] w = {1,2,3,4,5,6,7,8,8,7,6,5,4,3,2,1}> {
     keys = Transpose<perm = [0, 1, 3, 2]>(k)
     scores = MatMul(q, keys)
     scaled = Mul(scores, scale)
@@ -24,9 +24,7 @@ attention (float[1,2,5,8] q, float[1,2,5,8] k, float[1,2,5,8] v, bool[5,5] mask)
     weights = Softmax<axis = -1>(logits)
     mixed = MatMul(weights, v)
     y = MatMul(mixed, w)
-}"""
-    % ", ".join(str(each / 64) for each in range(64))
-)
+}""")
 _random = np.random.default_rng(0)
 FEEDS = {name: _random.standard_normal((1, 2, 5, 8), np.float32) for name in "qkv"}
 FEEDS["mask"] = ~np.tri(5, dtype=bool)
@@ -57,6 +55,10 @@ def choose(driver, monkeypatch):
     return rewrite
 
 
+def trial_of_attention(result):
+    return next(each for each in result.report.cuda.trials if each.op == "MaskedAttention")
+
+
 def kept(result):
     return [trial.op for trial in result.report.cuda.trials if trial.is_kept]
 
@@ -64,7 +66,7 @@ def kept(result):
 def test_a_faster_kernel_is_kept(choose):
     result = choose(MaskedAttention=0.5)
     assert op_types(result) == ["MaskedAttention", "MatMul"]
-    (trial,) = result.report.cuda.trials
+    trial = trial_of_attention(result)
     assert (trial.is_kept, trial.seconds_with, trial.seconds_without) == (True, 0.5, 1.0)
     assert_same(run_stock(result, FEEDS), run_stock(MODEL, FEEDS), 1e-5)
 
@@ -93,7 +95,7 @@ def test_a_wrong_kernel_is_not_kept_however_fast(choose, monkeypatch):
 
     monkeypatch.setattr(interpreting, "interpret", spoil_attention)
     result = choose(MaskedAttention=0.1)
-    assert result.report.cuda.trials[0].verdict.startswith("wrong: ")
+    assert trial_of_attention(result).verdict.startswith("wrong: ")
     assert op_types(result) == op_types(MODEL)
 
 
