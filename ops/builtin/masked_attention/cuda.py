@@ -91,6 +91,8 @@ def _attend(
     query, key, value, _, _, out, masking = problem
     heads, largest = out.heads, max(out.heads * out.rows, value.rows, key.columns, value.columns)
     require(largest < 2**30, "on a GPU, attention cannot have a size of {}", largest)
+    widest = max(key.row_stride, value.row_stride)
+    require(widest < 2**24, "on a GPU, attention cannot have {} features", widest)
     is_fast = _suits_tensor_cores(ctx, problem)
     is_tall = is_fast and out.rows > SHORT_TILE
     group = 1 if is_tall or key.heads != value.heads else heads // key.heads

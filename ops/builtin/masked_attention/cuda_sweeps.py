@@ -41,13 +41,18 @@ class Shares(NamedTuple):
 
 
 @triton.jit
-def _load_keys(start, planes, key, key_count, feature, size, LANES: tl.constexpr):
-    """A tile of the keys or the values. `key_count` is None for a tile known to be whole."""
+def _load_keys(start, planes, keys, key_count, feature, size, LANES: tl.constexpr):
+    """A tile of the keys or the values. `key_count` is None for a tile known to be whole.
+
+    `keys` is the first one, and the offsets from it. Those take 32 bits, which saves registers.
+    """
+    first, lanes = keys
+    stride = rounded_down(planes.row_stride, LANES)
     is_inside = (feature < rounded_down(size, LANES))[None, :]
     if key_count is not None:
-        is_inside &= (key < key_count)[:, None]
-    pointers = start + key[:, None] * rounded_down(planes.row_stride, LANES) + feature[None, :]
-    return tl.load(pointers, is_inside, 0)
+        is_inside &= (lanes < key_count - first)[:, None]
+    offsets = lanes[:, None] * stride.to(tl.int32) + feature[None, :]
+    return tl.load(start + first * stride + offsets, is_inside, 0)
 
 
 @triton.jit
@@ -58,13 +63,19 @@ def _scores(operands, starts, sizes, rows, queries, key, key_count, LANES: tl.co
         feature = tl.arange(0, DEPTH)
         keys = _load_keys(starts[0], operands[1], key, key_count, feature, sizes.key_size, LANES)
         return tl.dot(queries, tl.trans(keys), input_precision="tf32")
-    scores = tl.zeros((queries.shape[0], key.shape[0]), tl.float32)
+    scores = tl.zeros((queries.shape[0], key[1].shape[0]), tl.float32)
     for first in range(0, sizes.key_size, DEPTH):
         feature = first + tl.arange(0, DEPTH)
         part = load_rows(operands[0], rows, feature, sizes.key_size, 1)
         keys = _load_keys(starts[0], operands[1], key, key_count, feature, sizes.key_size, 1)
         scores = tl.dot(part, tl.trans(keys), scores, input_precision="ieee")
     return scores
+
+
+@triton.jit
+def _unpacked(bits, lanes):
+    half = tl.where(lanes < 32, bits.to(tl.int32), (bits >> 32).to(tl.int32))
+    return half >> (lanes & 31) & 1 != 0
 
 
 @triton.jit
@@ -86,7 +97,7 @@ def _finish(result, total, masking, sizes, value, value_start, feature):
         if tl.max((total != total).to(tl.int32)) == 1:
             zeros = tl.zeros(feature.shape, tl.float32)
             for first in range(0, sizes.keys, 8):
-                key = first + tl.arange(0, 8)
+                key = first, tl.arange(0, 8)
                 values = _load_keys(
                     value_start, value, key, sizes.keys, feature, sizes.value_size, 1
                 )
@@ -140,7 +151,7 @@ def attend(
         keeps_order = (masking.scale > 0) & (masking.scale < float("inf"))
         done = done[0], tl.where(keeps_order, tl.minimum(done[1], sizes.keys // KEYS), done[0])
         for tile in range(done[0], done[1]):
-            key = tile * KEYS + lanes
+            key = tile * KEYS, lanes
             scores = _scores(operands, starts, sizes, rows, queries, key, None, LANES)
             values = _load_keys(starts[1], operands[2], key, None, feature, sizes.value_size, LANES)
             state = _take_in(state, scores, masking.scale, values, LANES)
@@ -154,17 +165,17 @@ def attend(
         gap = done[1] - done[0]
         for step in range(span[0], span[1] - gap):
             tile = tl.where(step < done[0], step, step + gap)
-            key, is_masked, offsets = tile * KEYS + lanes, False, 0.0
+            key, is_masked, offsets = (tile * KEYS, lanes), False, 0.0
             if mask is not None:
                 bits = tl.load(survey.bits + (record + tile) * QUERIES + tl.arange(0, QUERIES))
-                is_masked = (bits[:, None] >> lanes[None, :]).to(tl.int32) & 1 != 0
+                is_masked = _unpacked(bits[:, None], lanes[None, :])
             if bias is not None:
-                offsets = load_rows(bias, rows, key, sizes.keys, 1)
+                offsets = load_rows(bias, rows, tile * KEYS + lanes, sizes.keys, 1)
             scores = _scores(operands, starts, sizes, rows, queries, key, sizes.keys, LANES)
             logits = logits_of(
                 masking, scores, is_masked, offsets, mask is not None, bias is not None
             )
-            logits = tl.where((key < sizes.keys)[None, :], logits, -float("inf"))
+            logits = tl.where((lanes < sizes.keys - tile * KEYS)[None, :], logits, -float("inf"))
             values = _load_keys(
                 starts[1], operands[2], key, sizes.keys, feature, sizes.value_size, LANES
             )

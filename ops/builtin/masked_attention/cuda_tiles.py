@@ -13,6 +13,7 @@ from opwright.ops.kernel import jit
 
 # The fewest rows that `tl.dot` takes.
 SHORT_TILE = 16
+_SHORT_TILE = tl.constexpr(SHORT_TILE)
 
 
 class Planes(NamedTuple):
@@ -62,8 +63,10 @@ def has_vector_rows(view: View) -> bool:
 def own_rows(sizes, plane, block, QUERIES: tl.constexpr):
     """The batch of a block of rows, and for each row its head, its query and whether it exists."""
     planes_in_batch, row = sizes.heads // sizes.group, block * QUERIES + tl.arange(0, QUERIES)
-    head = plane % planes_in_batch * sizes.group + row // sizes.queries
-    return plane // planes_in_batch, head, row % sizes.queries, row < sizes.group * sizes.queries
+    head, query = plane % planes_in_batch * sizes.group + row * 0, row
+    if QUERIES == _SHORT_TILE:  # only these stack heads
+        head, query = head + row // sizes.queries, row % sizes.queries
+    return plane // planes_in_batch, head, query, row < sizes.group * sizes.queries
 
 
 @triton.jit

@@ -63,9 +63,10 @@ def faults(variant, card, folder):
 def check_code(driver, nodes, card, folder):
     for op, sample in nodes:
         DirectNode(op, sample, GuardedMemory())
-    assert (variants := dict.fromkeys(variant for (variant,) in driver.compiled))
+    variants = dict.fromkeys(variant for (variant,) in driver.compiled)
+    assert variants
     found = [
-        (variant.kernel.__name__, variant.types[0], variant.constants, fault)
+        (variant.kernel.__name__, [value for _, value in variant.constants], fault)
         for variant in variants
         for fault in faults(variant, card, folder)
     ]
