@@ -1,6 +1,9 @@
 """From a Triton kernel and its types to machine code. This needs no GPU."""
 
 import functools
+import re
+import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +18,7 @@ from opwright.models.dtypes import DType
 ALIGNMENT = 16
 # Triton ends each kernel's parameters with pointers to its own scratch memory.
 HIDDEN_PARAMETERS = 2
-_WARP_SIZE = 32
+_WARP_SIZE, _MOST_REGISTERS, _REGISTERS_IN_ALL = 32, 255, 1 << 16
 # Code for 8.0 has to run on 8.6 and 8.9 too, which have less than an A100.
 _SHARED_BYTES, _LEAST_SHARED_BYTES = {90: 227 << 10, 100: 227 << 10}, 99 << 10
 
@@ -31,7 +34,8 @@ class Variant(NamedTuple):
     constants: tuple[tuple[Path, Any], ...]
     aligned: tuple[Path, ...]
     warps: int
-    stages: int
+    stages: int = 3
+    registers: int | None = None
 
 
 class Cubin(NamedTuple):
@@ -58,7 +62,6 @@ def variant_of(
     keywords: Mapping[str, Any],
     aligned: Sequence[Path],
     warps: int,
-    stages: int = 3,
 ) -> Variant:
     """`types` are those of the leading parameters, and `keywords` are the values of the rest."""
     names = kernel.arg_names
@@ -66,7 +69,7 @@ def variant_of(
         raise TypeError(f"{kernel.__name__} takes ({', '.join(names)})")
     rest = [((index,), keywords[names[index]]) for index in range(len(types), len(names))]
     all_types = (*types, *["constexpr"] * len(rest))
-    return Variant(kernel, all_types, (*constants, *rest), tuple(aligned), warps, stages)
+    return Variant(kernel, all_types, (*constants, *rest), tuple(aligned), warps)
 
 
 @functools.cache
@@ -79,12 +82,30 @@ def compile_for(variant: Variant, capability: int) -> Cubin:
         {path: [["tt.divisibility", ALIGNMENT]] for path in variant.aligned},
     )
     # A fused multiply-add would keep a logit from cancelling against its own rounded value.
-    options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": False}
+    options: dict[str, Any] = {
+        "num_warps": variant.warps,
+        "num_stages": variant.stages,
+        "enable_fp_fusion": False,
+    }
+    options["maxnreg"] = variant.registers
     compiled = triton.compile(source, GPUTarget("cuda", capability, _WARP_SIZE), options)
     about = compiled.metadata
     if about.global_scratch_size or about.profile_scratch_size:
         raise ValueError(f"{source.name} needs Triton's own scratch memory, which is not supported")
-    if about.shared > _SHARED_BYTES.get(capability, _LEAST_SHARED_BYTES) and variant.stages > 1:
-        return compile_for(variant._replace(stages=variant.stages - 1), capability)
     code, threads = compiled.asm["cubin"], about.num_warps * _WARP_SIZE
+    spills, most = spilled_bytes(code) > 0, min(_MOST_REGISTERS, _REGISTERS_IN_ALL // threads)
+    # ptxas would rather spill a little than run fewer threads at once.
+    if spills and variant.registers != most:
+        return compile_for(variant._replace(registers=most), capability)
+    is_too_large = about.shared > _SHARED_BYTES.get(capability, _LEAST_SHARED_BYTES)
+    if (spills or is_too_large) and variant.stages > 1:
+        return compile_for(variant._replace(stages=variant.stages - 1), capability)
     return Cubin(capability, code, about.name, threads, about.shared, compiled.asm["ptx"])
+
+
+def spilled_bytes(code: bytes) -> int:
+    with tempfile.NamedTemporaryFile(prefix="opwright-", suffix=".cubin", buffering=0) as file:
+        file.write(code)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.check_output(command, text=True)
+    return sum(map(int, re.findall(r"STACK:(\d+)", usage)))

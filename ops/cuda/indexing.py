@@ -44,14 +44,25 @@ def is_aligned(data: Array) -> bool:
 
 
 @jit
-def _axis(sizes: Array, strides: Array, index: int) -> Axis:
-    size, stride = (sizes[index], strides[index]) if index < sizes.size else (1, 0)
+def _axis_of(size: int, stride: int) -> Axis:
     return Axis(size, np.uint64(2**64 - 1) // np.uint64(size), stride)
 
 
 @jit
-def strided(data: Array, first: int, sizes: Array, strides: Array) -> Strided:
-    """There are at least two axes, innermost first."""
+def _axis(sizes: Array, strides: Array, index: int) -> Axis:
+    return _axis_of(sizes[index], strides[index]) if index < sizes.size else _axis_of(1, 0)
+
+
+@jit
+def rows_of(data: Array, first: int, length: int, stride: int) -> Strided:
+    """Contiguous runs of `length` elements, one every `stride`."""
+    return Strided(data, data.size, first, _axis_of(length, 1), 0, (_axis_of(1, 0),), stride)
+
+
+@jit
+def expanded(ctx: Context, tensor: Tensor, shape: Array) -> Strided:
+    plan = plan_expansion(ctx, tensor.shape, shape)
+    sizes, strides = plan.sizes, plan.strides  # at least two axes, innermost first
     require(sizes.size <= _MOST_AXES, "on a GPU, a tensor cannot broadcast in {} runs", sizes.size)
     outer = (
         _axis(sizes, strides, 1),
@@ -62,13 +73,7 @@ def strided(data: Array, first: int, sizes: Array, strides: Array) -> Strided:
         _axis(sizes, strides, 6),
     )
     run = _axis(sizes, strides, 0)
-    return Strided(data, data.size, first, run, sizes.size - 2, outer, strides[-1])
-
-
-@jit
-def expanded(ctx: Context, tensor: Tensor, shape: Array) -> Strided:
-    plan = plan_expansion(ctx, tensor.shape, shape)
-    return strided(tensor.data, 0, plan.sizes, plan.strides)
+    return Strided(tensor.data, tensor.data.size, 0, run, sizes.size - 2, outer, strides[-1])
 
 
 @jit

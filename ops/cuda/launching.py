@@ -36,7 +36,9 @@ class Form(NamedTuple):
     """The parameters whose pointers the host has found to be multiples of 16 bytes."""
     warps: int = 4
     stages: int = 3
-    """Fewer are used on a card that has too little shared memory."""
+    """Fewer are used on a card that has too few registers or too little shared memory."""
+    registers: int | None = None
+    """The most for a thread. The limit is dropped where it would make the kernel spill."""
 
 
 def launcher(
@@ -105,7 +107,8 @@ def _variant(kernel: Any, arguments: Any, form: Form) -> Variant:
         if isinstance(kind, types.Array) and kernel.arg_names[path[0]] in form.aligned
     ]
     given = list(map(_triton_type, arguments))
-    return variant_of(kernel, given, absent, form.constants, aligned, form.warps, form.stages)
+    variant = variant_of(kernel, given, absent, form.constants, aligned, form.warps)
+    return variant._replace(stages=form.stages, registers=form.registers)
 
 
 @intrinsic

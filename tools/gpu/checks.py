@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from opwright.graph.sample_models import sample_model
 from opwright.models.dtypes import Array, Data
 from opwright.models.runners import quiet_options
@@ -57,7 +59,7 @@ def _replay_in_session(op: Op, sample: Sample) -> list[Data]:
     for _ in range(4):  # onnxruntime warms up, captures and replays
         opened.session.run_with_iobinding(binding)
     for output in binding.get_outputs():
-        output.update_inplace(output.numpy() * 0)
+        output.update_inplace(np.zeros_like(output.numpy()))
     opened.session.run_with_iobinding(binding)
     return list(binding.copy_outputs_to_cpu())
 

@@ -23,6 +23,9 @@ class Memory(Protocol):
 
     def allocate(self, size: int) -> int: ...
 
+    def scratch(self, size: int) -> int:
+        """Aligned, as all that onnxruntime allocates is."""
+
     def download(self, address: int, size: int) -> bytes: ...
 
 
@@ -110,7 +113,7 @@ class DirectNode:
                 return first
             case Slot.KernelContext_GetScratchBuffer:
                 self.unreleased += 1
-                return self.memory.allocate(third)
+                return self.memory.scratch(third)
             case Slot.ReleaseTensorTypeAndShapeInfo | Slot.ReleaseAllocator | Slot.AllocatorFree:
                 self.unreleased -= 1
         return None

@@ -21,7 +21,7 @@ def softmax(random: Generator) -> Iterator[Sample]:
     x = np.array([[np.nan, 1], [np.inf, 1], [-np.inf, -np.inf], [np.nan, -np.inf]], np.float32)
     for zeroes in ("nothing", "masked_rows", "nan_rows"):
         yield Sample(x, ONE, ONE, zeroes=zeroes)
-    lengths = (1, 3, 7, 9, 128, 129, 135, 512, 519, 2048, 2049, 2056)
+    lengths = (1, 3, 7, 9, 121, 123, 128, 249, 255, 505, 512, 2041, 2047, 2048, 2056, 4095)
     for length, dtype in itertools.product(lengths, (np.float16, np.float32)):
         x = 4 * random.standard_normal((2, 5, length)).astype(dtype)
         bias = random.standard_normal((2, 1, length), np.float32)
@@ -106,6 +106,7 @@ def split(random: Generator) -> Iterator[Sample]:
         x = random.integers(0, 99, (41, 203)).astype(dtype)
         yield Sample(x, [1, 17, 34, 50, 187], axis=1, num_outputs=6)
         yield Sample(x, 3, num_outputs=3)
+        yield Sample(np.tile(x, (3, 2)), [19, 40, 300, 320, 340, 370], axis=1, num_outputs=7)
 
 
 HARD_CASES = {

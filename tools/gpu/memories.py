@@ -38,10 +38,16 @@ class GuardedMemory:
     def _to_host(self, block: Any) -> Array:
         return np.asarray(block)
 
+    def _place(self, size: int, shift: int) -> int:
+        block, address = self._new_block(shift + size + 2 * self.margin)
+        self._blocks[address + shift + self.margin] = block[shift:]
+        return address + shift + self.margin
+
     def allocate(self, size: int) -> int:
-        block, address = self._new_block(self._shift + size + 2 * self.margin)
-        self._blocks[address + self._shift + self.margin] = block[self._shift :]
-        return address + self._shift + self.margin
+        return self._place(size, self._shift)
+
+    def scratch(self, size: int) -> int:
+        return self._place(size, 0)
 
     def upload(self, data: Array) -> int:
         address = self.allocate(data.nbytes)

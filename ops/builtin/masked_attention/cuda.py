@@ -16,11 +16,11 @@ from opwright.ops.builtin.masked_attention.cuda_sweeps import (
 )
 from opwright.ops.builtin.masked_attention.cuda_tiles import (
     SHORT_TILE,
+    TALL_TILE,
     Sizes,
     has_vector_rows,
     keys_in_tile,
     planes_of,
-    tall_tile,
 )
 from opwright.ops.builtin.masked_softmax.cpu_masking import masking_of
 from opwright.ops.cuda import (
@@ -41,6 +41,8 @@ _NARROW, _WIDE = 64, 128
 # A few for each multiprocessor of a large card.
 _PROGRAMS_WANTED = 512
 _FEWEST_TILES_IN_A_SHARE = 4
+# The registers of a thread, if three programs are to share a multiprocessor.
+_FOR_THREE_PROGRAMS = 168
 
 
 def _forms(dtype: DType) -> list[Form]:
@@ -52,11 +54,11 @@ def _forms(dtype: DType) -> list[Form]:
         aligned = ("out", "operands") * (lanes > 1)
         return Form(tile | {"IS_TALL": queries > SHORT_TILE}, aligned, warps)
 
-    tall = tall_tile(dtype.itemsize)
     return [
         form(SHORT_TILE, _NARROW, 1, warps=8),
         *(form(SHORT_TILE, width, lanes, warps=4) for width in (_NARROW, _WIDE)),
-        *(form(tall, width, lanes, warps=tall // 16) for width in (_NARROW, _WIDE)),
+        form(TALL_TILE, _NARROW, lanes, warps=4)._replace(registers=_FOR_THREE_PROGRAMS),
+        form(TALL_TILE, _WIDE, lanes, warps=4),
     ]
 
 
@@ -104,7 +106,7 @@ def _attend(
         np.int32(key.columns),
         np.int32(value.columns),
     )
-    height = tall_tile(out.data.itemsize) if is_tall else SHORT_TILE
+    height = TALL_TILE if is_tall else SHORT_TILE
     flags = if_any_given((mask,), planes_of, (problem.mask, heads))
     offsets = if_any_given((bias,), planes_of, (problem.bias, heads))
     survey = if_any_given(

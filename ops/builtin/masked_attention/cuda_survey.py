@@ -1,8 +1,8 @@
 """A first pass over the mask and the bias, which most heads share.
 
-It packs the mask into bits, and marks each tile. A plain tile leaves its scores as they are. A low
-tile makes every logit very low, so it can be skipped, unless a score makes up for that or a value
-is not finite. For that proof, the pass also finds the largest key and value.
+It packs the mask into bits and the bias into whole tiles, and marks each tile. A plain tile leaves
+its scores as they are. A low tile makes every logit very low, so it can be skipped, unless a score
+makes up for that or a value is not finite. To prove that, the pass finds the largest key.
 """
 
 from typing import Any, NamedTuple
@@ -15,12 +15,12 @@ from opwright.models.dtypes import Array, DType
 from opwright.ops.builtin.masked_attention.cpu_problem import Problem
 from opwright.ops.builtin.masked_attention.cuda_tiles import (
     SHORT_TILE,
+    TALL_TILE,
     Sizes,
     has_vector_rows,
     keys_in_tile,
     load_rows,
     own_rows,
-    tall_tile,
 )
 from opwright.ops.builtin.masked_softmax.cuda_masking import logits_of
 from opwright.ops.cuda import Form, device_scratch, launcher
@@ -41,6 +41,8 @@ _FEWEST_TILES_TO_SKIP = 4
 class Survey(NamedTuple):
     bits: Array
     """For each tile and row."""
+    offsets: Array
+    """The bias, one tile after another."""
     marks: Array
     largest: Array
     """The largest key in each part of them, or NaN if a value in that part is not finite."""
@@ -62,6 +64,21 @@ def _largest(data, count, part):
         sizes = tl.abs(tl.load(data + index, index < rounded_down(count, LANES), 0)).to(tl.float32)
         largest = tl.maximum(largest, tl.where(sizes == sizes, sizes, float("inf")))
     return tl.max(largest)
+
+
+@triton.jit
+def place_of_offsets(survey, record, skipped, column, QUERIES: tl.constexpr, KEYS: tl.constexpr):
+    """Some columns of a tile, after the first `skipped`."""
+    start = tl.multiple_of(survey.offsets + record * (QUERIES * KEYS) + skipped, 16)
+    return start + (tl.arange(0, QUERIES)[:, None] * KEYS + column[None, :])
+
+
+@triton.jit
+def stored_flags(survey, record, skipped, QUERIES: tl.constexpr, WIDTH: tl.constexpr):
+    bits = tl.load(survey.bits + record * QUERIES + tl.arange(0, QUERIES)) >> skipped
+    if WIDTH <= 32:
+        bits = bits.to(tl.int32)
+    return bits[:, None] >> tl.arange(0, WIDTH)[None, :] & 1 != 0
 
 
 @triton.jit
@@ -97,6 +114,7 @@ def _survey(
     if bias is not None:
         offsets = load_rows(bias, rows, column, sizes.keys, BIAS_LANES)
         is_changed |= offsets != 0
+        tl.store(place_of_offsets(survey, record.to(tl.int64), 0, lanes, QUERIES, KEYS), offsets)
     if mask is not None:
         is_masked = (load_rows(mask, rows, column, sizes.keys, MASK_LANES) != 0) != masking.invert
         is_changed |= is_masked
@@ -157,13 +175,13 @@ def could_have_weight(survey, masking, highest, queries, peak, is_row):
 
 def _forms(dtype: DType) -> list[Form]:
     """For short tiles, for tall ones, and for tall ones whose mask and bias have whole vectors."""
-    keys, tall = keys_in_tile(dtype.itemsize), tall_tile(dtype.itemsize)
+    keys = keys_in_tile(dtype.itemsize)
     elements = {"KEYS": keys, "MASK_LANES": 1, "BIAS_LANES": 1}
     vectors = {"KEYS": keys, "MASK_LANES": 16, "BIAS_LANES": 4}
     return [
         Form(elements | {"QUERIES": SHORT_TILE}),
-        Form(elements | {"QUERIES": tall}, ("operands",), warps=8),
-        Form(vectors | {"QUERIES": tall}, ("operands", "mask", "bias"), warps=8),
+        Form(elements | {"QUERIES": TALL_TILE}, ("operands",), warps=8),
+        Form(vectors | {"QUERIES": TALL_TILE}, ("operands", "mask", "bias"), warps=8),
     ]
 
 
@@ -187,10 +205,12 @@ def surveyed(
     records, is_tall = batches * planes * blocks * tiles, height > SHORT_TILE
     may_skip = is_tall and is_whole and tiles >= _FEWEST_TILES_TO_SKIP
     bit_words = 0 if mask is None else records * height
-    memory = device_scratch(ctx, bit_words + blocks_of(records + _PARTS, 2), np.int64)
-    floats = array_at(address_of(memory[bit_words:]), _PARTS + records, np.float32)
+    offset_count = 0 if bias is None else records * height * keys_in_tile(key.data.itemsize)
+    floats = device_scratch(ctx, offset_count + 2 * bit_words + _PARTS + records, np.float32)
+    bits = array_at(address_of(floats[offset_count:]), bit_words, np.int64)
+    largest = floats[offset_count + 2 * bit_words :]
     counts = np.int32(batches), np.int32(planes), np.int32(blocks), np.int32(tiles)
-    survey = Survey(memory, floats[_PARTS:], floats, may_skip, *counts)
+    survey = Survey(bits, floats, largest[_PARTS:], largest, may_skip, *counts)
     # A fill that replaces the score leaves no key a way to make up for it.
     hides_scores = bias is None and masking.replaces_score
     operands = (key.data, value.data), (0 if hides_scores else key.data.size, value.data.size)

@@ -10,7 +10,9 @@ from opwright.models.dtypes import Array
 from opwright.ops.builtin.masked_attention.cuda_survey import (
     could_have_weight,
     first_record,
+    place_of_offsets,
     spans_of,
+    stored_flags,
 )
 from opwright.ops.builtin.masked_attention.cuda_tiles import (
     head_start,
@@ -70,12 +72,6 @@ def _scores(operands, starts, sizes, rows, queries, key, key_count, LANES: tl.co
         keys = _load_keys(starts[0], operands[1], key, key_count, feature, sizes.key_size, 1)
         scores = tl.dot(part, tl.trans(keys), scores, input_precision="ieee")
     return scores
-
-
-@triton.jit
-def _unpacked(bits, lanes):
-    half = tl.where(lanes < 32, bits.to(tl.int32), (bits >> 32).to(tl.int32))
-    return half >> (lanes & 31) & 1 != 0
 
 
 @triton.jit
@@ -160,22 +156,27 @@ def attend(
         span = share * shares.tiles, tl.minimum((share + 1) * shares.tiles, tiles)
         done = span[1], span[1]
 
+    # Masking takes registers, so a tall tile is then taken in halves.
+    PARTS: tl.constexpr = 2 if IS_TALL else 1
+    WIDTH: tl.constexpr = KEYS // PARTS
     has_more = tiles >= 0
-    while has_more:
+    while tl.condition(has_more, disable_licm=True):
         gap = done[1] - done[0]
-        for step in range(span[0], span[1] - gap):
-            tile = tl.where(step < done[0], step, step + gap)
-            key, is_masked, offsets = (tile * KEYS, lanes), False, 0.0
+        for step in range(span[0] * PARTS, (span[1] - gap) * PARTS):
+            part = tl.where(step < done[0] * PARTS, step, step + gap * PARTS)
+            tile, skipped, column = part // PARTS, part % PARTS * WIDTH, tl.arange(0, WIDTH)
+            key, is_masked, offsets = (part * WIDTH, column), False, 0.0
             if mask is not None:
-                bits = tl.load(survey.bits + (record + tile) * QUERIES + tl.arange(0, QUERIES))
-                is_masked = _unpacked(bits[:, None], lanes[None, :])
+                is_masked = stored_flags(survey, record + tile, skipped, QUERIES, WIDTH)
             if bias is not None:
-                offsets = load_rows(bias, rows, tile * KEYS + lanes, sizes.keys, 1)
+                offsets = tl.load(
+                    place_of_offsets(survey, record + tile, skipped, column, QUERIES, KEYS)
+                )
             scores = _scores(operands, starts, sizes, rows, queries, key, sizes.keys, LANES)
             logits = logits_of(
                 masking, scores, is_masked, offsets, mask is not None, bias is not None
             )
-            logits = tl.where((lanes < sizes.keys - tile * KEYS)[None, :], logits, -float("inf"))
+            logits = tl.where((column < sizes.keys - key[0])[None, :], logits, -float("inf"))
             values = _load_keys(
                 starts[1], operands[2], key, sizes.keys, feature, sizes.value_size, LANES
             )

@@ -13,6 +13,8 @@ from opwright.ops.kernel import jit
 
 # The fewest rows that `tl.dot` takes.
 SHORT_TILE = 16
+# The rows of one product on a Hopper card. Twice as many are slower there.
+TALL_TILE = 64
 _SHORT_TILE = tl.constexpr(SHORT_TILE)
 
 
@@ -36,11 +38,6 @@ class Sizes(NamedTuple):
     keys: np.int32
     key_size: np.int32
     value_size: np.int32
-
-
-@jit
-def tall_tile(itemsize: int) -> int:
-    return 256 // itemsize
 
 
 @jit

@@ -1,7 +1,7 @@
 """The MaskedSoftmax kernel for CUDA. A row that fits in registers is read once, others twice.
 
-A row of odd length starts and ends inside a vector. It is taken as a body of whole vectors, and
-the few elements at its ends.
+A row of odd length starts and ends inside a vector. It is seen through a window that starts at a
+vector, so that only the few elements at its ends are moved one by one.
 """
 
 from typing import Any
@@ -34,33 +34,53 @@ from opwright.ops.kernel import Context, Tensor, jit, require
 from opwright.ops.kernel.tensors import if_any_given, or_empty
 
 # A longer row than the last of these is walked in steps of it.
-_WIDTHS = (128, 512, 2048)
-_TILE_ELEMENTS = _WIDTHS[-1]
+_WIDTHS = (128, 256, 512, 2048)
+# With 32 elements for each thread, a row of up to this many is summed inside one warp.
+_ELEMENTS_IN_A_WARP = 1024
 
 
 @triton.jit
-def _row(source, row_start, skipped, STEP: tl.constexpr, MAY_REPEAT: tl.constexpr):
-    """Where the body of each row starts, and the step from one column to the next."""
-    start = rounded_down(offset_of(source, row_start) + skipped, STEP)
+def _window(source, row_start, skipped, STEP: tl.constexpr, MAY_REPEAT: tl.constexpr):
+    """Where each row's window starts, and the step from one column to the next."""
+    start = rounded_down(offset_of(source, row_start) - skipped, STEP)
     return source.data + start, source.run.stride if MAY_REPEAT else 1
 
 
 @triton.jit
-def _logits(rows, masking, column, is_inside):
-    x, mask, bias = rows
+def _parts(span, column, LANES: tl.constexpr):
+    """Whether each column of a window is in the row, and whether all of its vector is."""
+    first, stop = span
+    is_whole = column < rounded_down(stop, LANES)
+    is_whole &= column >= rounded_down(first + LANES - 1, LANES)
+    return (column >= first) & (column < stop), is_whole
+
+
+@triton.jit
+def _logits(windows, masking, span, column, LANES: tl.constexpr, HAS_ENDS: tl.constexpr):
+    x, mask, bias = windows
+    is_inside, is_whole = _parts(span, column, LANES)
+    scores = tl.load(x[0] + column * x[1], is_whole)
+    if HAS_ENDS:
+        scores = tl.load(x[0] + column, is_inside & ~is_whole, scores)
+    else:
+        is_inside = is_whole
     is_masked, offsets = False, 0.0
     if mask is not None:
         is_masked = (tl.load(mask[0] + column * mask[1], is_inside) != 0) != masking.invert
     if bias is not None:
         offsets = tl.load(bias[0] + column * bias[1], is_inside)
-    scores = tl.load(x[0] + column * x[1], is_inside).to(tl.float32)
+    scores = scores.to(tl.float32)
     logits = logits_of(masking, scores, is_masked, offsets, mask is not None, bias is not None)
     return tl.where(is_inside, logits, -float("inf"))
 
 
 @triton.jit
-def _store(pointers, masking, weights, total, is_inside):
-    tl.store(pointers, tl.where(gives_zeros(masking, total), 0.0, weights * (1 / total)), is_inside)
+def _store(out, masking, span, column, weights, total, LANES: tl.constexpr, HAS_ENDS: tl.constexpr):
+    is_inside, is_whole = _parts(span, column, LANES)
+    result = tl.where(gives_zeros(masking, total), 0.0, weights * (1 / total))
+    tl.store(out + column, result, is_whole)
+    if HAS_ENDS:
+        tl.store(out + column, result, is_inside & ~is_whole)
 
 
 @triton.jit
@@ -80,45 +100,43 @@ def _softmax(
 ):
     row = program() * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     row_start, own_length = row * length, tl.where(row < row_count, length, 0).to(tl.int32)
-    start = rounded_down(row_start + LANES - 1, LANES)
-    head = (start - row_start).to(tl.int32)
-    body = rounded_down(tl.maximum(own_length - head, 0), LANES)
+    start = rounded_down(row_start, LANES)
+    skipped = (row_start - start).to(tl.int32) if HAS_ENDS else 0
+    span, out = (skipped, skipped + own_length), out + start
     # With ends, the vectors of a broadcast input do not line up with those of x.
     STEP: tl.constexpr = 1 if HAS_ENDS else LANES
-    rows = (
-        _row(x, row_start, head, LANES, LANES == 1),
-        None if mask is None else _row(mask, row_start, head, STEP, LANES == 1),
-        None if bias is None else _row(bias, row_start, head, STEP, LANES == 1),
+    windows = (
+        _window(x, row_start, 0, 1, True) if LANES == 1 else (x.data + start, 1),
+        None if mask is None else _window(mask, row_start, skipped, STEP, LANES == 1),
+        None if bias is None else _window(bias, row_start, skipped, STEP, LANES == 1),
     )
     lanes = tl.arange(0, WIDTH)[None, :]
     peak, total = tl.full((HEIGHT, 1), -float("inf"), tl.float32), tl.zeros((HEIGHT, 1), tl.float32)
     if FITS:
-        logits = _logits(rows, masking, lanes, lanes < body)
-    if HAS_ENDS:
-        ends = tl.arange(0, 2 * LANES)[None, :] - LANES
-        ends = tl.where(ends < 0, ends, body + ends)
-        is_end = (ends >= -head) & (ends < own_length - head)
-        end_logits = _logits(rows, masking, ends, is_end)
-        _, _, peak, total = accumulate(end_logits, peak, total)
-    if FITS:
+        logits = _logits(windows, masking, span, lanes, LANES, HAS_ENDS)
         weights, _, peak, total = accumulate(logits, peak, total)
-        _store(out + start + lanes, masking, weights, total, lanes < body)
+        _store(out, masking, span, lanes, weights, total, LANES, HAS_ENDS)
     else:
-        for first in range(0, length.to(tl.int32), WIDTH):
-            logits = _logits(rows, masking, first + lanes, first + lanes < body)
+        stop = length.to(tl.int32) + (LANES - 1) * HAS_ENDS
+        for first in range(0, stop, WIDTH):
+            logits = _logits(windows, masking, span, first + lanes, LANES, HAS_ENDS)
             _, _, peak, total = accumulate(logits, peak, total)
-        for first in range(0, length.to(tl.int32), WIDTH):
-            column = first + lanes
-            weights = weights_of(_logits(rows, masking, column, column < body), peak)
-            _store(out + start + column, masking, weights, total, column < body)
-    if HAS_ENDS:
-        _store(out + start + ends, masking, weights_of(end_logits, peak), total, is_end)
+        for first in range(0, stop, WIDTH):
+            logits = _logits(windows, masking, span, first + lanes, LANES, HAS_ENDS)
+            weights = weights_of(logits, peak)
+            _store(out, masking, span, first + lanes, weights, total, LANES, HAS_ENDS)
+
+
+@jit
+def _height(width: int) -> int:
+    return max(_ELEMENTS_IN_A_WARP // width, 1)
 
 
 def _form(width: int, lanes: int, has_ends: bool, fits: bool) -> Form:
-    tile = {"HEIGHT": _TILE_ELEMENTS // width, "WIDTH": width, "LANES": lanes}
+    tile = {"HEIGHT": _height(width), "WIDTH": width, "LANES": lanes}
     aligned = ("out", "x", "mask", "bias") * (lanes > 1)
-    return Form(tile | {"HAS_ENDS": has_ends, "FITS": fits}, aligned)
+    warps = _height(width) * width // _ELEMENTS_IN_A_WARP if fits else 4
+    return Form(tile | {"HAS_ENDS": has_ends, "FITS": fits}, aligned, warps)
 
 
 def _forms(dtype: DType) -> list[Form]:
@@ -129,7 +147,7 @@ def _forms(dtype: DType) -> list[Form]:
 
 
 _softmax_by_vectors = launcher(_softmax, _forms)
-_softmax_by_elements = launcher(_softmax, _form(_WIDTHS[1], 1, has_ends=False, fits=False))
+_softmax_by_elements = launcher(_softmax, _form(_WIDTHS[2], 1, has_ends=False, fits=False))
 
 
 @jit
@@ -155,7 +173,7 @@ def masked_softmax(
     out, length = output(ctx, 0, shape, x.data.dtype), shape[-1]
     if out.size == 0:
         return
-    require(length < 2**31 - _TILE_ELEMENTS, "on a GPU, a row cannot have {} elements", length)
+    require(length < 2**30, "on a GPU, a row cannot have {} elements", length)
     scores, rows = expanded(ctx, x, shape), out.size // length
     flags = if_any_given((mask,), expanded, (ctx, mask, shape))
     offsets = if_any_given((bias,), expanded, (ctx, bias, shape))
@@ -163,11 +181,11 @@ def masked_softmax(
     arguments = (out, scores, flags, offsets, masking, rows, length)
     is_plain = x.data.size == out.size and is_aligned(out) and _has_whole_rows(scores)
     if not (is_plain and _has_whole_rows(flags) and _has_whole_rows(offsets)):
-        _softmax_by_elements(ctx, blocks_of(rows, _TILE_ELEMENTS // _WIDTHS[1]), arguments)
+        _softmax_by_elements(ctx, blocks_of(rows, _height(_WIDTHS[2])), arguments)
         return
-    size = 0
-    while size < len(_WIDTHS) and length > _WIDTHS[size]:
-        size += 1
-    height = _TILE_ELEMENTS // _WIDTHS[min(size, len(_WIDTHS) - 1)]
     has_ends = length * out.itemsize % VECTOR_BYTES != 0
+    size, window = 0, length + has_ends * (VECTOR_BYTES // out.itemsize - 1)
+    while size < len(_WIDTHS) and window > _WIDTHS[size]:
+        size += 1
+    height = _height(_WIDTHS[min(size, len(_WIDTHS) - 1)])
     _softmax_by_vectors(ctx, blocks_of(rows, height), arguments, 2 * size + has_ends)

@@ -48,8 +48,8 @@ def test_offsets_beyond_32_bits(driver, tmp_path, monkeypatch):
     x[:, 7:27] = np.arange(60).reshape(3, 20)
     memory, allocate = GuardedMemory(), GuardedMemory.allocate
     memory.upload = lambda data: x.ctypes.data
-    # The last piece is as large as x, so it gets no memory and its launch is left out.
-    memory.allocate = lambda size: allocate(memory, min(size, 60))
+    # The last piece is as large as x. A misaligned address gets it a launch that can be left out.
+    memory.allocate = lambda size: allocate(memory, size) if size <= 60 else 1
     interpret = interpreting.interpret
     monkeypatch.setattr(interpreting, "interpret", lambda *call: call[2] > 1 or interpret(*call))
     node = DirectNode(TENSOR_SPLIT, Sample(x, [7, 27], axis=1, num_outputs=3), memory)
@@ -90,4 +90,4 @@ def test_odd_sizes_take_the_vector_forms(driver):
     check(MASKED_FILL, Sample(x, np.tri(197, dtype=bool), np.float16(2)), run)
     check(TENSOR_SPLIT, Sample(x, 3, axis=2, num_outputs=3), run)
     assert [each["BY_VECTORS"] for each, _ in forms_launched(driver, "_blend")] == [True]
-    assert len(forms_launched(driver, "_copy_vectors")) == 3
+    assert len(forms_launched(driver, "_copy_vectors")) == 1

@@ -2,18 +2,16 @@
 
 import itertools
 import re
-import subprocess
 
 import numpy as np
 import pytest
-import triton
 
 from opwright.ops.builtin.masked_attention.definition import MASKED_ATTENTION
 from opwright.ops.builtin.masked_fill.definition import MASKED_FILL
 from opwright.ops.builtin.masked_softmax.definition import MASKED_SOFTMAX
 from opwright.ops.builtin.sparse_fill_empty_rows.definition import SPARSE_FILL_EMPTY_ROWS
 from opwright.ops.builtin.tensor_split.definition import TENSOR_SPLIT
-from opwright.ops.cuda.compilation import compile_for
+from opwright.ops.cuda.compilation import compile_for, spilled_bytes
 from opwright.ops.record import Sample
 from opwright.tools.gpu.direct import DirectNode
 from opwright.tools.gpu.memories import GuardedMemory
@@ -42,12 +40,10 @@ def every_other_node():
         yield from masked(*choice)
 
 
-def faults(variant, card, folder):
+def faults(variant, card):
     cubin, name = compile_for(variant, card), variant.kernel.__name__
     constants = {variant.kernel.arg_names[path[0]]: value for path, value in variant.constants}
-    (folder / "kernel.cubin").write_bytes(cubin.code)
-    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
-    if spilled := int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1]):
+    if spilled := spilled_bytes(cubin.code):
         yield f"spills {spilled} bytes"
     by_vectors = constants.get("LANES", 1) > 1 or constants.get("BY_VECTORS") or "vectors" in name
     if by_vectors and not re.search(rf"st\.global\S*\.{WIDE}", cubin.ptx):
@@ -60,7 +56,7 @@ def faults(variant, card, folder):
         yield "uses no tensor cores"
 
 
-def check_code(driver, nodes, card, folder):
+def check_code(driver, nodes, card):
     for op, sample in nodes:
         DirectNode(op, sample, GuardedMemory())
     variants = dict.fromkeys(variant for (variant,) in driver.compiled)
@@ -68,21 +64,21 @@ def check_code(driver, nodes, card, folder):
     found = [
         (variant.kernel.__name__, [value for _, value in variant.constants], fault)
         for variant in variants
-        for fault in faults(variant, card, folder)
+        for fault in faults(variant, card)
     ]
     assert not found, "\n".join(map(str, found))
     return len(variants)
 
 
 @pytest.mark.parametrize("card", [80, 90])
-def test_float16_with_a_mask(card, fresh_driver, tmp_path, did):
+def test_float16_with_a_mask(card, fresh_driver, did):
     nodes = [*streaming(np.float16), *masked(np.float16, MASK, None)]
-    did(f"compiled {check_code(fresh_driver, nodes, card, tmp_path)} kernels for sm_{card}")
+    did(f"compiled {check_code(fresh_driver, nodes, card)} kernels for sm_{card}")
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("card", [80, 90])
-def test_every_type_and_input(card, fresh_driver, tmp_path, did):
-    count = check_code(fresh_driver, every_other_node(), card, tmp_path)
+def test_every_type_and_input(card, fresh_driver, did):
+    count = check_code(fresh_driver, every_other_node(), card)
     did(f"compiled {count} kernels for sm_{card}")
