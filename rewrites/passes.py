@@ -61,6 +61,10 @@ def _fuses(driver: Driver) -> bool:
     return driver.target.fuses
 
 
+def _fuses_for_cpu(driver: Driver) -> bool:
+    return _fuses(driver) and not driver.target.cuda_ops
+
+
 def _allows_16_bits(driver: Driver) -> bool:
     return _fuses(driver) and driver.target.allows_16_bits
 
@@ -74,10 +78,8 @@ def _may_fuse_late(driver: Driver) -> bool:
 
 
 def _has_fused_attention(driver: Driver) -> bool:
-    """For the CPU. On a GPU, a packed batch would take a launch for each sequence."""
     ops = map(op_name, all_nodes(driver.facts.model))
-    on_cpu = _fuses(driver) and not driver.target.cuda_ops
-    return on_cpu and any(op in (ATTENTION_OP, SOFTMAX_OP) for op in ops)
+    return _fuses_for_cpu(driver) and any(op in (ATTENTION_OP, SOFTMAX_OP) for op in ops)
 
 
 def _has_joined_products(driver: Driver) -> bool:
@@ -102,14 +104,14 @@ PASSES = (
     Pass(Stage.FUSE, _fuses, only_after_a_change=True),
     Pass(Stage.LOWER, _fuses, only_after_a_change=True),
     Pass(Stage.FUSE_LATE, _may_fuse_late),
-    Pass(join_low_bit_products, _fuses),
+    Pass(join_low_bit_products, _fuses_for_cpu),
     # A norm that the joined products shared now has one reader.
     Pass(Stage.FUSE_LATE, _has_joined_products),
-    Pass(store_tied_weights_reshaped, _fuses),
+    Pass(store_tied_weights_reshaped, _fuses_for_cpu),
     Pass(fuse_growing_cache, _has_fused_attention),
     Pass(skip_padded_rows, _has_fused_attention),
-    Pass(join_integer_products, _fuses),
-    Pass(hand_over_ranges, _fuses),
+    Pass(join_integer_products, _fuses_for_cpu),
+    Pass(hand_over_ranges, _fuses_for_cpu),
     Pass(Stage.REDUCE_PRECISION, _allows_16_bits),
     Pass(Stage.LOWER, _fuses, only_after_a_change=True),
     Pass(join_slices, _folds),
