@@ -28,8 +28,7 @@ class Strided(NamedTuple):
     """A tensor that is read from `data` in runs, each of which is contiguous or one element."""
 
     data: Array
-    count: int
-    """How many elements `data` has."""
+    element_count: int
     first: int
     run: Axis
     outer_rank: int
@@ -172,7 +171,7 @@ def load_vectors(source, index, is_inside, MAY_REPEAT: tl.constexpr):
     Only a tensor of bytes may have runs that repeat one element.
     """
     WIDTH: tl.constexpr = source.data.dtype.element_ty.primitive_bitwidth // 8
-    data, size = source.data.to(tl.pointer_type(tl.uint8)), source.count * WIDTH
+    data, size = source.data.to(tl.pointer_type(tl.uint8)), source.element_count * WIDTH
     run, position = _divide(index, source.run)
     left = tl.minimum((source.run.size - position) * WIDTH, _VECTOR_BYTES).to(tl.int32)
     start, next_start = _run_start(source, run) * WIDTH, _run_start(source, run + 1) * WIDTH

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 import onnxruntime
@@ -33,7 +33,7 @@ def built_in_names() -> list[str]:
     return [PORTABLE, CPU, *adapter.tables()]
 
 
-def find(names: Names, fuse: bool = False, **options: bool) -> Target:
+def find(names: Names, fuse: bool = False, **options: Any) -> Target:
     """`options` are the other fields of `Target`."""
     listed = [names] if isinstance(names, str | os.PathLike) else names
     texts = dict.fromkeys(os.fspath(each) for each in listed or [CPU if fuse else PORTABLE])

@@ -35,7 +35,7 @@ _FILL = np.float32(-np.inf)
 _UNFUSED, _TORCH = "unfused graph", "PyTorch's attention"
 
 
-def _on_torch(function: Callable[..., Any], *arrays: Array) -> Callable[[], Any]:
+def _on_torch(function: Callable[..., Any], *arrays: Array | None) -> Callable[[], Any]:
     tensors = [torch.tensor(array, device="cuda") for array in arrays]
     return lambda: (function(*tensors), torch.cuda.synchronize())
 

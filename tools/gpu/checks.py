@@ -28,7 +28,11 @@ Check = Callable[[Op, Sample], Iterator[str | None]]
 
 
 def _tf32_settings(op: Op, sample: Sample) -> list[bool]:
-    return [False, True] if op is MASKED_ATTENTION and sample.inputs[0].itemsize == 4 else [False]
+    return (
+        [False, True]
+        if op is MASKED_ATTENTION and np.asarray(sample.inputs[0]).itemsize == 4
+        else [False]
+    )
 
 
 def _on_buffers(memories: list[Any], op: Op, sample: Sample) -> Iterator[str | None]:

@@ -165,7 +165,7 @@ def _state(attributes: Sequence[tuple[Any, Any]]) -> Array:
     words = [0] * (State.ATTRIBUTES + 2 * len(attributes))
     words[State.API], words[State.REPORT] = _api(), _reporter()
     for index, (kind, value) in enumerate(attributes):
-        numbers = (
+        numbers: Any = (
             [] if kind == "str" else np.array(value, element_type(kind)).ravel().view(np.int64)
         )
         place = State.ATTRIBUTES + 2 * index

@@ -39,8 +39,8 @@ def _what_low_tiles_may_hide(random: Generator, dtype: Any) -> Iterator[Sample]:
     bias = np.where(np.arange(330) == 320, np.float32(2e9), np.float32(0))
     spoiled = value.copy()
     spoiled[0, 0, 3, 1], spoiled[0, 0, 329, 2] = np.nan, np.inf
-    for fill, zeroes in itertools.product([-np.inf, -1e9, -2, np.nan], ["nothing", "nan_rows"]):
-        fill = np.float32(fill)
+    fills = np.array([-np.inf, -1e9, -2, np.nan], np.float32)
+    for fill, zeroes in itertools.product(fills, ["nothing", "nan_rows"]):
         yield Sample(query, key, value, ONE, fill, window, zeroes=zeroes)
         yield Sample(query, key, spoiled, ONE, fill, window, zeroes=zeroes)
         yield Sample(query, key, value, ONE, fill, window, bias, fills="scores", zeroes=zeroes)

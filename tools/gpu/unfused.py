@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx.parser
 
@@ -41,11 +42,11 @@ def as_model(op: Op, sample: Sample) -> onnx.ModelProto:
 def in_torch(op: Op, sample: Sample, tensors: list[Any]) -> Any:
     """`tensors` are the sample's inputs on the device."""
     if op.name == "MaskedFill":
-        return tensors[0].masked_fill(tensors[1], sample.inputs[2].item())
+        return tensors[0].masked_fill(tensors[1], np.asarray(sample.inputs[2]).item())
     if op.name == "TensorSplit":
         return [piece.contiguous() for piece in tensors[0].tensor_split(PIECES, -1)]
     is_attention = op.name == "MaskedAttention"
-    scale, fill = (each.item() for each in sample.inputs[-3:-1])
+    scale, fill = (np.asarray(each).item() for each in sample.inputs[-3:-1])
     scores = tensors[0] @ tensors[1].mT if is_attention else tensors[0]
     weights = (scores * scale).masked_fill(tensors[-1], fill).softmax(-1)
     return weights @ tensors[2] if is_attention else weights

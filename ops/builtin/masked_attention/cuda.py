@@ -122,8 +122,8 @@ def _attend(
     operands = planes_of(query, heads), planes_of(key, heads), values
     form = 1 + 2 * is_tall + (max(key.columns, value.columns) > _NARROW) if is_fast else 0
     arguments = (result, operands, flags, offsets, masking, sizes, survey, shares)
-    _launch_attention(ctx, programs * shares.count, arguments, form)
-    if shares.count > 1:
+    _launch_attention(ctx, programs * shares.in_a_row, arguments, form)
+    if shares.in_a_row > 1:
         rows = out.batches * heads * out.rows
         _launch_joining(ctx, rows * across, (result, values, masking, sizes, shares))
 

@@ -202,7 +202,7 @@ def surveyed(
     )
     blocks = blocks_of(sizes.group * sizes.queries, height) if has_rows else 1
     tiles = blocks_of(sizes.keys, keys_in_tile(key.data.itemsize))
-    records, is_tall = batches * planes * blocks * tiles, height > SHORT_TILE
+    records, is_tall = int(batches * planes * blocks * tiles), height > SHORT_TILE
     may_skip = is_tall and is_whole and tiles >= _FEWEST_TILES_TO_SKIP
     bit_words = 0 if mask is None else records * height
     offset_count = 0 if bias is None else records * height * keys_in_tile(key.data.itemsize)

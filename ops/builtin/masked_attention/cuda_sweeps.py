@@ -37,7 +37,7 @@ class Shares(NamedTuple):
 
     states: Array
     """For each row and share: the weighted values, then the peak and the total."""
-    count: np.int32
+    in_a_row: np.int32
     tiles: np.int32
     """In each share."""
 
@@ -121,7 +121,7 @@ def attend(
     blocks, tiles = tl.cdiv(sizes.group * sizes.queries, QUERIES), tl.cdiv(sizes.keys, KEYS)
     task, feature, share = tl.program_id(0), tl.arange(0, FEATURES), 0
     if not IS_TALL:
-        task, share = task // shares.count, task % shares.count
+        task, share = task // shares.in_a_row, task % shares.in_a_row
     if LANES == 1:
         across = tl.cdiv(sizes.value_size, FEATURES)
         task, feature = task // across, task % across * FEATURES + feature
@@ -190,12 +190,12 @@ def attend(
 
     result, peak, total = state
     is_inside = rows[3][:, None] & (feature < rounded_down(sizes.value_size, LANES))[None, :]
-    if IS_TALL or shares.count == 1:
+    if IS_TALL or shares.in_a_row == 1:
         result = _finish(result, total, masking, sizes, operands[2], starts[1], feature)
         tl.store(row_starts(out, rows, LANES) + feature[None, :], result, is_inside)
     else:
         row = ((batch.to(tl.int64) * sizes.heads + rows[1]) * sizes.queries + rows[2])[:, None]
-        stored = shares.states + (row * shares.count + share) * (sizes.value_size + 2)
+        stored = shares.states + (row * shares.in_a_row + share) * (sizes.value_size + 2)
         tl.store(stored + feature[None, :], result, is_inside)
         tl.store(stored + sizes.value_size, peak, rows[3][:, None])
         tl.store(stored + sizes.value_size + 1, total, rows[3][:, None])
@@ -213,8 +213,8 @@ def join_shares(out, value, masking, sizes, shares, FEATURES: tl.constexpr):
         row // sizes.queries % sizes.heads,
         row // sizes.queries // sizes.heads,
     )
-    stored = shares.states + (row.to(tl.int64) * shares.count + share) * (sizes.value_size + 2)
-    is_share, is_feature = share < shares.count, (feature < sizes.value_size)[None, :]
+    stored = shares.states + (row.to(tl.int64) * shares.in_a_row + share) * (sizes.value_size + 2)
+    is_share, is_feature = share < shares.in_a_row, (feature < sizes.value_size)[None, :]
     peaks = tl.load(stored + sizes.value_size, is_share, -float("inf"))
     factors = weights_of(peaks, tl.max(peaks))
     total = tl.sum(tl.load(stored + sizes.value_size + 1, is_share, 0) * factors, 0, keep_dims=True)

@@ -34,14 +34,14 @@ _VECTORS, _ELEMENTS, _PIECES_IN_A_LAUNCH = 256, 1024, 4
 class Piece(NamedTuple):
     out: Array
     source: Strided
-    count: int
+    element_count: int
     share: int
     """How many vectors each of its programs copies."""
 
 
 @triton.jit
 def _copy_at(piece, index):
-    is_inside = index < piece.count
+    is_inside = index < piece.element_count
     elements = tl.load(piece.source.data + offset_of(piece.source, index), is_inside)
     tl.store(piece.out + index, elements, is_inside)
 
@@ -55,12 +55,12 @@ def _copy_elements(piece, BLOCK: tl.constexpr):
 def _copy_share(piece, step, BLOCK: tl.constexpr):
     LANES: tl.constexpr = 128 // piece.out.dtype.element_ty.primitive_bitwidth
     first, lanes = step * piece.share, tl.arange(0, BLOCK)
-    is_inside = lanes < tl.minimum(piece.share, piece.count // LANES - first)
+    is_inside = lanes < tl.minimum(piece.share, piece.element_count // LANES - first)
     words = load_vectors(piece.source, (first + lanes) * LANES, is_inside, MAY_REPEAT=False)
     start = piece.out.to(tl.pointer_type(tl.uint64)) + 2 * first
     tl.store(start + 2 * lanes[:, None] + tl.arange(0, 2)[None, :], words, is_inside[:, None])
     if step == 0:
-        _copy_at(piece, rounded_down(piece.count, LANES) + tl.arange(0, LANES))
+        _copy_at(piece, rounded_down(piece.element_count, LANES) + tl.arange(0, LANES))
 
 
 @triton.jit
@@ -79,7 +79,7 @@ _copy_by_elements = launcher(_copy_elements, Form({"BLOCK": _ELEMENTS}))
 def _in_steps(piece: Piece, steps: int) -> Piece:
     share = blocks_of(piece.out.nbytes // VECTOR_BYTES, steps)
     # Whole cache lines, so that no two programs write to one.
-    return Piece(piece.out, piece.source, piece.count, 8 * blocks_of(share, 8))
+    return Piece(piece.out, piece.source, piece.element_count, 8 * blocks_of(share, 8))
 
 
 @jit
