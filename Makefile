@@ -27,6 +27,7 @@ test: $(VENV)/has-test
 
 test-slow: $(VENV)/has-test
 	$(BIN)/pytest -m slow
+	$(MAKE) test-cuda MARKS=slow
 
 test-hosts: $(VENV)/has-test $(VENV)/has-bench
 	$(BIN)/pytest -m slow tests/hosts/test_old_onnxruntime.py
@@ -37,8 +38,9 @@ test-library: $(VENV)/has-test $(VENV)/has-bench
 test-long: $(VENV)/has-test
 	HYPOTHESIS_PROFILE=long NUMBA_BOUNDSCHECK=1 $(BIN)/pytest --timeout 0 tests/ops tests/api/test_random_graphs.py
 
+MARKS ?= not slow
 test-cuda: $(VENV)/has-cuda-test
-	$(BIN)/pytest tests/ops/cuda/test_*.py
+	$(BIN)/pytest -m '$(MARKS)' tests/ops/cuda/test_*.py
 
 # mypy and import-linter need the folders laid out as they are installed.
 lint: $(VENV)/has-lint

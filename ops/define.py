@@ -63,7 +63,8 @@ def define_op(
         cpu: `kernel(ctx, *inputs, *attributes)`, or "module:function" to import it when it is
             first needed. Without one, sessions run the reference.
         cuda: The same for a GPU: a Python function that launches Triton kernels through `ctx`.
-            Without one, a CUDA session runs the op on the CPU.
+            Without one, a CUDA session runs its stored decomposition; an op that has no
+            decomposition runs on the CPU.
         samples: `samples(random, *dtypes)` yields the `Sample`s for `check_op`, given a NumPy
             generator and a dtype for each type variable.
         moves_bits: The kernel only copies values of a variable type, so it can be given them as
