@@ -68,7 +68,7 @@ def test_masked_tiles_are_skipped(form, driver, monkeypatch):
     else:
         sample = Sample(*inputs, mask, fills=form)
     check(MASKED_ATTENTION, sample, run)
-    assert dot.call_count == 2  # scores and values, for one tile in four
+    assert dot.call_count == 4  # scores and values, for both halves of one tile in four
 
 
 @pytest.mark.parametrize("uses_tf32", [False, True])
