@@ -4,6 +4,7 @@ A process sizes its vectors for one machine, so each machine's built-in kernels 
 process of its own. A user's kernel may exist only in this process, so it is compiled here.
 """
 
+import os
 import pickle
 import subprocess
 import sys
@@ -31,7 +32,7 @@ def compile_for(
         for op, variant in wanted
         if (op, variant) not in built_in
     }
-    with ThreadPoolExecutor(len(machines)) as pool:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
         by_machine = list(pool.map(lambda machine: _built_in_kernels(built_in, machine), machines))
     return compiled | {key: [each[key] for each in by_machine] for key in built_in}
 

@@ -261,7 +261,9 @@ static size_t best_instruction_set(void) {
     __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
     if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return 0;
     if ((b & v3) != v3 || (saved & ymm) != ymm) return 0;
-    return (b & v4) == v4 && (saved & zmm) == zmm ? 2 : 1;
+    if ((b & v4) == v4 && (saved & zmm) == zmm) return c & bit_AVX512VNNI ? 4 : 3;
+    const unsigned avx_vnni = 1 << 4; /* older compilers have no name for it */
+    return a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & avx_vnni ? 2 : 1;
 #else
     return 0;
 #endif

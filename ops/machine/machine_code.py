@@ -16,8 +16,12 @@ _library_numbers = itertools.count()
 
 
 def _target_machine(machine: Machine) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    if machine.triple == llvm.get_process_triple():  # the others would take 9 MB of memory
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(machine.triple).create_target_machine(
         machine.cpu, machine.features, opt=3, reloc="pic", codemodel="small"
     )

@@ -37,7 +37,9 @@ PLATFORMS = {
     "linux-x86_64": {
         "baseline": Machine(_X86, "x86-64", ""),
         "AVX2": Machine(_X86, "x86-64-v3", "+avx2"),
+        "AVX-VNNI": Machine(_X86, "x86-64-v3", "+avx2,+avxvnni"),
         "AVX-512": Machine(_X86, "x86-64-v4", "+avx512bw"),
+        "AVX-512 VNNI": Machine(_X86, "x86-64-v4", "+avx512bw,+avx512vnni"),
     },
     "linux-aarch64": {"NEON": Machine(_ARM, "generic", "+neon")},
 }

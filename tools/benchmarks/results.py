@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from opwright.tools.benchmarks.timing import duration
+from opwright.models.timing import duration
 
 OURS = "opwright"
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from opwright import pipeline
 from opwright.models.dtypes import Array
+from opwright.models.timing import Contender
 from opwright.tools.benchmarks import pretrained
 from opwright.tools.benchmarks.contenders import (
     in_turn,
@@ -21,7 +22,6 @@ from opwright.tools.benchmarks.contenders import (
     on_torch,
 )
 from opwright.tools.benchmarks.results import OURS
-from opwright.tools.benchmarks.timing import Contender
 
 PEERS = ("onnxruntime", "its optimiser", "OpenVINO", "PyTorch")
 

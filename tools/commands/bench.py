@@ -17,9 +17,9 @@ def main(
     ops: options.Ops = None,
 ) -> None:
     """Time models side by side, on stock onnxruntime and with opwright's kernels."""
-    from opwright.models import loading
+    from opwright.models import loading, timing
     from opwright.models.errors import RunError
-    from opwright.tools.benchmarks import contenders, timing
+    from opwright.tools.benchmarks import contenders
     from opwright.tools.benchmarks.profile import time_by_op
     from opwright.verification import running
 

@@ -12,6 +12,7 @@ import torch
 
 from opwright.graph.sample_models import sample_model
 from opwright.models.dtypes import Array
+from opwright.models.timing import Contender, race
 from opwright.ops.bridge.cuda_nodes import CUDA
 from opwright.ops.builtin.masked_attention.definition import MASKED_ATTENTION
 from opwright.ops.builtin.masked_fill.definition import MASKED_FILL
@@ -21,7 +22,6 @@ from opwright.ops.machine.cuda_availability import obstacles
 from opwright.ops.record import Op, Sample
 from opwright.tools.benchmarks import masks
 from opwright.tools.benchmarks.results import OURS, Table, speedups
-from opwright.tools.benchmarks.timing import Contender, race
 from opwright.tools.gpu import unfused
 from opwright.tools.gpu.direct import DirectNode
 from opwright.tools.gpu.memories import UnguardedMemory

@@ -8,6 +8,7 @@ import onnx
 
 from opwright.graph.sample_models import sample_model
 from opwright.models.runners import OnnxRuntimeRunner, quiet_options
+from opwright.models.timing import duration, race
 from opwright.ops.bridge.cuda_nodes import CUDA
 from opwright.ops.bridge.registration import register_for
 from opwright.ops.builtin.masked_attention.definition import MASKED_ATTENTION
@@ -16,7 +17,6 @@ from opwright.ops.builtin.masked_softmax.definition import MASKED_SOFTMAX
 from opwright.ops.builtin.tensor_split.definition import TENSOR_SPLIT
 from opwright.ops.record import Op, Sample
 from opwright.tools.benchmarks.results import Table
-from opwright.tools.benchmarks.timing import duration, race
 from opwright.tools.gpu import stand_in
 
 _NODES = 500

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from opwright.models.dtypes import Array
+from opwright.models.timing import duration, race
 from opwright.tools.benchmarks.contenders import on_onnxruntime, on_openvino, on_opwright
 from opwright.tools.benchmarks.results import Table
-from opwright.tools.benchmarks.timing import duration, race
 from opwright.tools.benchmarks.whole_models import Entry, entries
 
 Cases = Mapping[str, Sequence[tuple[int, int]]]

@@ -9,9 +9,9 @@ import numpy as np
 import onnx.parser
 
 from opwright import pipeline
+from opwright.models.timing import duration, race
 from opwright.tools.benchmarks.contenders import on_onnxruntime, on_opwright
 from opwright.tools.benchmarks.results import OURS, Table
-from opwright.tools.benchmarks.timing import duration, race
 
 _SHAPE = (512, 512)
 # A kernel that took the GIL would wait for it once for each of these.

@@ -19,11 +19,11 @@ from pathlib import Path
 import numpy as np
 
 from opwright import building
+from opwright.models.timing import duration, race
 from opwright.tools.benchmarks import chat_models
 from opwright.tools.benchmarks.chat_models import Decoder, WithBinding, WithGenai, WithRun
 from opwright.tools.benchmarks.contenders import THREADS
 from opwright.tools.benchmarks.results import Table
-from opwright.tools.benchmarks.timing import duration, race
 
 _SHORT, _LONG, _STEPS, _ROUNDS, _PROMPTS = 32, 1000, 16, 3, 3
 _CASES = (f"{_LONG:,}-token prompt", f"next token after {_SHORT}", f"after {_LONG:,}")

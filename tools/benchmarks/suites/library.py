@@ -14,11 +14,11 @@ import onnxruntime
 
 from opwright import pipeline
 from opwright.models.dtypes import Array
+from opwright.models.timing import duration, race
 from opwright.session import InferenceSession
 from opwright.tools.benchmarks import pretrained
 from opwright.tools.benchmarks.host import Host, Outcome, compile_host, runtime_in
 from opwright.tools.benchmarks.results import Table
-from opwright.tools.benchmarks.timing import duration, race
 
 _BUILD = "import sys, opwright; opwright.build(sys.argv[1], sys.argv[2])"
 _ROUNDS, _THREADS = 3, 2

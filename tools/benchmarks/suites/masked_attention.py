@@ -14,10 +14,10 @@ import onnx.parser
 
 from opwright import pipeline
 from opwright.models.dtypes import Array
+from opwright.models.timing import Contender, race
 from opwright.tools.benchmarks import masks
 from opwright.tools.benchmarks.contenders import on_onnxruntime, on_openvino, on_opwright, on_torch
 from opwright.tools.benchmarks.results import OURS, Table, speedups
-from opwright.tools.benchmarks.timing import Contender, race
 
 HEADS, SIZE = 12, 64
 PEERS = ("onnxruntime", "its Attention", "its MultiHeadAttention", "OpenVINO", "PyTorch")

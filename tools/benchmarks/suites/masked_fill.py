@@ -9,10 +9,10 @@ import onnx.parser
 
 from opwright import pipeline
 from opwright.models.dtypes import Array
+from opwright.models.timing import Contender, duration, race
 from opwright.tools.benchmarks import masks
 from opwright.tools.benchmarks.contenders import on_onnxruntime, on_openvino, on_opwright, on_torch
 from opwright.tools.benchmarks.results import OURS, Table, speedups
-from opwright.tools.benchmarks.timing import Contender, duration, race
 
 # Batch, heads and length.
 SIZES = ((1, 6, 131), (2, 12, 203), (4, 12, 383), (4, 12, 1021))

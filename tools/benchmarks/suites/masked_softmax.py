@@ -8,10 +8,10 @@ import onnx.parser
 
 from opwright import pipeline
 from opwright.models.dtypes import Array
+from opwright.models.timing import race
 from opwright.tools.benchmarks import masks
 from opwright.tools.benchmarks.contenders import on_onnxruntime, on_openvino, on_opwright, on_torch
 from opwright.tools.benchmarks.results import OURS, Table, speedups
-from opwright.tools.benchmarks.timing import race
 
 
 def _race(x: Array, mask: Array) -> dict[str, float]:

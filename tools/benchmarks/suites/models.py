@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from opwright.models.dtypes import Array
+from opwright.models.timing import race
 from opwright.tools.benchmarks.contenders import on_onnxruntime
 from opwright.tools.benchmarks.results import OURS, Table, speedups
-from opwright.tools.benchmarks.timing import race
 from opwright.tools.benchmarks.whole_models import PEERS, Entry, entries
 
 NAMES = ("minilm", "model.onnx", "model_quantized.onnx", "distilbert", "distilgpt2", "t5")

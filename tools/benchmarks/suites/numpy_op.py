@@ -13,11 +13,11 @@ from opwright import session
 from opwright.graph.sample_models import sample_model
 from opwright.models.dtypes import Array
 from opwright.models.runners import OnnxRuntimeRunner
+from opwright.models.timing import race
 from opwright.ops.define import define_op
 from opwright.ops.record import Sample
 from opwright.tools.benchmarks.contenders import THREADS, on_opwright
 from opwright.tools.benchmarks.results import OURS, Table, speedups
-from opwright.tools.benchmarks.timing import race
 
 SHAPES = {"4 kB": (32, 32), "1 MB": (512, 512), "16 MB": (2048, 2048)}
 

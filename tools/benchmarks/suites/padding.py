@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from opwright.models.dtypes import Array
+from opwright.models.timing import race
 from opwright.tools.benchmarks.contenders import on_opwright
 from opwright.tools.benchmarks.results import Table, speedups
-from opwright.tools.benchmarks.timing import race
 from opwright.tools.benchmarks.whole_models import PEERS, entries
 
 NAMES = ("cross-encoder", "minilm-pooled", "distilbert-sst2")

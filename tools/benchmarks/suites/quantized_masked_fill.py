@@ -10,11 +10,11 @@ import onnx.parser
 
 from opwright import pipeline
 from opwright.models.dtypes import Array
+from opwright.models.timing import Contender, race
 from opwright.tools.benchmarks import masks
 from opwright.tools.benchmarks.contenders import on_onnxruntime, on_openvino, on_opwright, on_torch
 from opwright.tools.benchmarks.results import OURS, Table, speedups
 from opwright.tools.benchmarks.suites.masked_fill import SIZES
-from opwright.tools.benchmarks.timing import Contender, race
 
 SCALE, ZERO_POINT, VALUE = 0.05, 128, -1e9
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from opwright.models.timing import duration
 from opwright.tools.benchmarks.results import OURS, Table
-from opwright.tools.benchmarks.timing import duration
 
 _WIDTH = 4096  # 67 MB a layer
 _PATIENCE_SECONDS = 120

@@ -11,11 +11,11 @@ import onnx.parser
 from opwright import pipeline
 from opwright.graph.sample_models import sample_model
 from opwright.models.dtypes import Array
+from opwright.models.timing import Contender, race
 from opwright.ops.builtin.sparse_fill_empty_rows.definition import SPARSE_FILL_EMPTY_ROWS
 from opwright.ops.record import Sample
 from opwright.tools.benchmarks.contenders import THREADS, on_onnxruntime, on_opwright
 from opwright.tools.benchmarks.results import OURS, Table, speedups
-from opwright.tools.benchmarks.timing import Contender, race
 
 SIZES = (1_000, 10_000, 100_000, 1_000_000, 10_000_000)
 # With the last, TensorFlow hands back its inputs without copying them.

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from opwright import pipeline
 from opwright.models import examples
+from opwright.models.timing import duration
 from opwright.tools.benchmarks import pretrained
 from opwright.tools.benchmarks.results import Table
-from opwright.tools.benchmarks.timing import duration
 
 _OPEN = "import sys, opwright; opwright.InferenceSession(sys.argv[1])"
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from opwright import pipeline
 from opwright.graph.sample_models import sample_model
+from opwright.models.timing import race
 from opwright.ops.builtin.tensor_split.definition import TENSOR_SPLIT
 from opwright.ops.record import Sample
 from opwright.tools.benchmarks.contenders import on_onnxruntime, on_openvino, on_opwright
 from opwright.tools.benchmarks.results import OURS, Table, speedups
-from opwright.tools.benchmarks.timing import race
 
 # Shape, axis and number of pieces.
 CASES = (
