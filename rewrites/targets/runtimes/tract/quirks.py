@@ -20,6 +20,7 @@ from opwright.rewrites.targets.quirks import (
     fails_when_empty,
     input_at,
     is_empty,
+    is_static,
     limit,
     may_index_from_the_end,
     rank_of,
@@ -64,6 +65,13 @@ def _compares_a_maximum(node: ir.Node) -> bool:
     readers = {op_name(each) for each in node.outputs[0].consumers()}
     dtype = element_type(node.inputs[0])
     return dtype is not None and dtypes.is_float(dtype) and bool(readers & {"Equal", "IsInf"})
+
+
+def _fills_a_factor(node: ir.Node) -> bool:
+    (y,) = node.outputs
+    is_uniform = node.op_type == "ConstantOfShape" or constant_of(node.inputs[0], 1) is not None
+    is_factor = any(op_name(each) in ("Gemm", "MatMul") for each in y.consumers())
+    return is_uniform and is_factor and not is_static(y)
 
 
 def _scales_by_a_fraction(node: ir.Node) -> bool:
@@ -259,6 +267,11 @@ QUIRKS = (
         "Celu", "tract misreads alpha", lambda node: attribute_of(node, "alpha") not in (None, 1)
     ),
     limit("Resize", "tract scales a dynamic axis only by a whole number", _scales_by_a_fraction),
+    Quirk(
+        ("ConstantOfShape", "Expand"),
+        _fills_a_factor,
+        Objection("tract fails on a product with a filled tensor", only_rule="expand-as-gather"),
+    ),
     fails_when_empty("tract"),
     Quirk(
         ("Trilu",),
