@@ -9,6 +9,7 @@ import onnx_ir as ir
 from opwright import session
 from opwright.graph.facts import infer_everything
 from opwright.models import runners
+from opwright.models.errors import RunError
 from opwright.models.graphs import all_nodes, describe, nested_graphs
 from opwright.models.interpreter import Interpreter
 from opwright.models.runners import Runner
@@ -36,10 +37,22 @@ class Engine:
 def open_runner(
     model: ir.Model, with_kernels: bool = True, timeout_seconds: float | None = _SECONDS_PER_RUN
 ) -> runners.OnnxRuntimeRunner:
+    try:
+        return _open_runner(model, with_kernels, timeout_seconds, has_exact_sums=True)
+    except RunError as error:
+        # For exact sums it converts int8 weights, and fails on those that have several readers.
+        if "replace the existing tensor" not in str(error):
+            raise
+    return _open_runner(model, with_kernels, timeout_seconds, has_exact_sums=False)
+
+
+def _open_runner(
+    model: ir.Model, with_kernels: bool, timeout_seconds: float | None, has_exact_sums: bool
+) -> runners.OnnxRuntimeRunner:
     options = runners.quiet_options()
     options.enable_cpu_mem_arena = False  # several sessions are open, and each would keep its peak
     # Without VNNI, onnxruntime's sums of bytes saturate unless it is asked for exact ones.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    options.add_session_config_entry("session.x64quantprecision", str(int(has_exact_sums)))
     if with_kernels and has_custom_ops(model):
         session.register(options)
     if session.EXTENSIONS_DOMAIN in model.opset_imports:
