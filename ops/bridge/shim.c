@@ -89,6 +89,7 @@ enum slot {
     KernelInfo_GetOutputCount = 231,
     KernelInfo_GetInputName = 232,
     HasSessionConfigEntry = 237,
+    KernelInfoGetConstantInput_tensor = 249,
     KernelContext_GetAllocator = 253,
 };
 
@@ -110,7 +111,15 @@ static status *out_of_memory(const word *api) { return fail(api, "opwright: out 
 
 /* ---- Running a node. These mirror `State` and `Failure` in machine/abi.py. ---- */
 
-enum { STATE_COMPUTE, STATE_API, STATE_REPORT, STATE_IF_ON_CUDA, STATE_ATTRIBUTES };
+enum {
+    STATE_COMPUTE,
+    STATE_API,
+    STATE_REPORT,
+    STATE_IF_ON_CUDA,
+    STATE_CONSTANT_INPUTS,
+    STATE_KEPT,
+    STATE_ATTRIBUTES,
+};
 enum { FAILURE_TEXT = -1, FAILURE_ORT_STATUS = -2 };
 
 struct failure {
@@ -290,6 +299,15 @@ struct custom_op {
     size_t instruction_set;
 };
 
+static int is_constant(const struct node *node, size_t index) {
+    int result = 0;
+    const void *value;
+    status *failure =
+        CALL(node->api, KernelInfoGetConstantInput_tensor, node->info, index, &result, &value);
+    if (failure) CALL(node->api, ReleaseStatus, failure, 0, 0, 0);
+    return !failure && result;
+}
+
 static status *choose_kernel(struct node *node, const struct custom_op *self) {
     const struct signature *signature = self->signature;
     size_t inputs = length(signature->inputs), given;
@@ -300,6 +318,8 @@ static status *choose_kernel(struct node *node, const struct custom_op *self) {
         if (index < given)
             TRY(CALL(node->api, KernelInfo_GetInputName, node->info, index, NULL, &name_bytes));
         present[index] = name_bytes > 1 ? '1' : '0';
+        if (name_bytes > 1 && index < 63 && is_constant(node, index))
+            node->state[STATE_CONSTANT_INPUTS] |= (word)1 << index;
     }
     present[inputs] = '\0';
 
@@ -343,6 +363,11 @@ static status *create_state(described self, const word *api, const void *info, w
     return failure;
 }
 
+static void destroy_state(word *state) {
+    if (state) free((void *)(state[STATE_KEPT] & ~(word)1));
+    free(state);
+}
+
 static status *infer_shapes(described self, void *context) {
     self->op->infer_shapes(self->api, context);
     return NULL;
@@ -382,7 +407,7 @@ static void set_functions(struct custom_op *self) {
         output_type,           /* GetOutputType */
         output_count,          /* GetOutputTypeCount */
         NULL,                  /* KernelCompute */
-        free,                  /* KernelDestroy */
+        destroy_state,         /* KernelDestroy */
         input_characteristic,  /* GetInputCharacteristic */
         output_characteristic, /* GetOutputCharacteristic */
         input_memory,          /* GetInputMemoryType */

@@ -99,7 +99,9 @@ def _define_compute(typing: Any, run: Any) -> Any:
             builder.load(builder.gep(words, [WORD(field.value)]))
             for field in (State.API, State.REPORT)
         )
-        failure = emit_scoped_call(context, builder, run, run_signature, api, handle, [state])
+        failure = emit_scoped_call(
+            context, builder, run, run_signature, (api, handle, state), [state]
+        )
         with builder.if_then(builder.icmp_unsigned("!=", failure, WORD(0))):
             builder.ret(emit_indirect_call(builder, report, [api, failure]))
         builder.ret(WORD(0))

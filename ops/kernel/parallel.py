@@ -22,7 +22,7 @@ def parallel_for(typing: Any, ctx: Any, task: Any, count: Any, arguments: Any) -
     task_signature = typing.resolve_function_type(task, (CONTEXT_TYPE, types.int64, *arguments), {})
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        api, handle, _ = cgutils.unpack_tuple(builder, values[0])
+        api, handle, *_ = cgutils.unpack_tuple(builder, values[0])
         job_value = cgutils.make_anonymous_struct(builder, [WORD(0), api, handle, values[3]])
         job = cgutils.alloca_once_value(builder, job_value)
         worker = _emit_worker(context, builder.module, job.type, task, task_signature, arguments)
@@ -62,8 +62,7 @@ def _emit_worker(
             builder,
             task,
             task_signature,
-            builder.load(api),
-            builder.load(handle),
+            (builder.load(api), builder.load(handle), WORD(0)),
             [index, *rest],
         )
         with cgutils.if_unlikely(builder, builder.icmp_unsigned("!=", failure, WORD(0))):

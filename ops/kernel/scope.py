@@ -33,6 +33,8 @@ class Context(NamedTuple):
     """The OrtKernelContext."""
     blocks: int
     """The address of the head of a list of scratch blocks."""
+    state: int
+    """The address of the node's `State`, or 0 in a parallel task."""
 
 
 CONTEXT_TYPE = types.NamedUniTuple(types.int64, len(Context._fields), Context)
@@ -98,11 +100,13 @@ def emit_scoped_call(
     builder: Any,
     function: Any,
     signature: Any,
-    api: Any,
-    handle: Any,
+    node: tuple[Any, Any, Any],
     rest: Sequence[Any],
 ) -> Any:
-    """Emit `function(ctx, *rest)` in a new scope. The result is a failure's address, or 0."""
+    """Emit `function(ctx, *rest)` in a new scope. The result is a failure's address, or 0.
+
+    `node` is the context's api, handle and state.
+    """
     convention = context.call_conv
     # Numba returns a failure from the calling function. This extra caller lets us catch it.
     caller_type = convention.get_function_type(types.none, signature.args)
@@ -114,7 +118,8 @@ def emit_scoped_call(
     convention.return_native_none(inner)
 
     head = cgutils.alloca_once_value(builder, WORD(0))
-    ctx = context.make_tuple(builder, CONTEXT_TYPE, [api, handle, builder.ptrtoint(head, WORD)])
+    (api, handle, state), blocks = node, builder.ptrtoint(head, WORD)
+    ctx = context.make_tuple(builder, CONTEXT_TYPE, [api, handle, blocks, state])
     status, _ = convention.call_function(builder, caller, types.none, signature.args, [ctx, *rest])
     _emit_release(builder, head)
     return builder.select(status.is_user_exc, builder.ptrtoint(status.excinfoptr, WORD), WORD(0))

@@ -65,6 +65,11 @@ def magnitude(typing: Any, vector: Any) -> Any:
     return vector(vector), lambda _, builder, __, values: emit_lanewise(builder, "fabs", *values)
 
 
+@intrinsic
+def square_root(typing: Any, vector: Any) -> Any:
+    return vector(vector), lambda _, builder, __, values: emit_lanewise(builder, "sqrt", *values)
+
+
 def _reduction(name: str, flags: tuple[str, ...], *start: Any) -> Callable[..., Any]:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         function = f"llvm.vector.reduce.{name}.{type_suffix(values[0].type)}"

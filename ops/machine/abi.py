@@ -53,7 +53,11 @@ class State(IntEnum):
     """`OrtStatus *report(api, failure)`, which the shim supplies."""
     IF_ON_CUDA = 3
     """The error for a session that has CUDA, until the first run has shown that it has none."""
-    ATTRIBUTES = 4
+    CONSTANT_INPUTS = 4
+    """A bit for each input that no run can change."""
+    KEPT = 5
+    """Memory from malloc that the shim frees with the node. Bit 0 says that it is not ready."""
+    ATTRIBUTES = 6
     """From here on, each attribute's position in these words and its length, then the values."""
 
 

@@ -281,9 +281,9 @@ def test_the_oldest_opsets(opset):
 
 
 def test_a_target_file_saved_on_windows(tmp_path):
-    from opwright.rewrites.targets import TABLES
+    from opwright.rewrites.targets import adapter
 
-    text = (TABLES / "cuda.toml").read_text("utf-8")
+    text = adapter.tables()["cuda"].read_text("utf-8")
     (tmp_path / "MINE.TOML").write_text(text, "utf-8-sig", newline="\r\n")
     assert_same(run_stock(opwright.rewrite(parse(SELECT), "MINE.TOML"), FEEDS), SELECTED)
 

@@ -96,7 +96,7 @@ def _attend_block(
     for head in heads:
         block = block_at(problem, summary, batch, head, token)
         tile_counts = begin_block(problem, summary, space, block, keys, seen)
-        finish_block(problem, summary, space, block, keys, values, tile_counts, band)
+        finish_block(problem, summary, space, block, keys, values, tile_counts, band, None)
 
 
 @jit

@@ -188,10 +188,12 @@ def _multiply_task(ctx: Context, task: int, problem: _Problem) -> None:
     first_row, block = task // plan.across * plan.task_rows, block_of(plan, task, 0)
     panels, sums = _task_memory(ctx, problem, block)
     has_whole_panels = block.column + block.panels * PANEL_WIDTH <= plan.columns
+    is_in_panels = weights.row_stride == PANEL_WIDTH and weights.data.itemsize == 4
+    is_read_in_place = is_in_panels or (has_whole_panels and plan.rows <= _MOST_ROWS_WITHOUT_A_COPY)
     for top in range(0, max(plan.depth, 1), plan.block_depth):
         block = block_of(plan, task, top)
         following = block_after(plan, task, block)
-        if plan.rows <= _MOST_ROWS_WITHOUT_A_COPY and has_whole_panels:
+        if is_read_in_place:
             data = weights.data[start_of(weights, top, block.column) :]
             view = Weights(data, weights.row_stride, weights.panel_stride)
             in_place = _Pass(view, top, block.depth, 0)
@@ -211,7 +213,7 @@ def _round_and_multiply_task(ctx: Context, task: int, problem: _Problem) -> None
     for top in range(0, plan.depth, plan.block_depth):
         block = block_of(plan, task, top)
         following, steps = block_after(plan, task, block), ceiling(block.depth, 2)
-        fetched = round_block(problem.weights, plan, block, following, panels, scales)
+        fetched = round_block(problem.weights, plan.columns, block, following, panels, scales)
         pairs = Weights(panels, int(PANEL_WIDTH), steps * PANEL_WIDTH)
         rounded = _Pass(pairs, top // 2, steps, fetched)
         _pass_over_block(problem, first_row, block, following, rounded, sums)

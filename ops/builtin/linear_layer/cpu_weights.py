@@ -87,7 +87,7 @@ def _round_strip(
 
 @jit
 def round_block(
-    weights: Weights, plan: Plan, block: Block, following: Block, panels: Array, scales: Array
+    weights: Weights, columns: int, block: Block, following: Block, panels: Array, scales: Array
 ) -> int:
     """Like `copy_block`, but each two rows become one row of pairs of int16."""
     fetched, steps = 0, ceiling(block.depth, 2)
@@ -98,7 +98,7 @@ def round_block(
             column = block.column + panel * PANEL_WIDTH
             source, depth = start_of(weights, block.top + row, column), block.depth - row
             target, own = panels[(panel * steps + row // 2) * PANEL_WIDTH :], scales[column:]
-            if depth >= _STRIP_DEPTH and column + PANEL_WIDTH <= plan.columns:
+            if depth >= _STRIP_DEPTH and column + PANEL_WIDTH <= columns:
                 _round_strip(weights, source, _STRIP_DEPTH, PANEL_WIDTH, target, own)
             else:
                 _round_strip(weights, source, min(depth, _STRIP_DEPTH), own.size, target, own)

@@ -19,13 +19,13 @@ _ELEMENTS_PER_TASK = 1 << 15
 # overlap with the reading of the next.
 _ELEMENTS_PER_GROUP = 1 << 12
 # Outside these, a row's squares lose their digits or overflow in float32.
-_SMALLEST_PEAK, _LARGEST_SQUARES = np.float32(1e-15), np.float32(1e37)
-_PER_NORM, _PER_PEAK = np.float32(1 / NORM), np.float32(1 / LARGEST_ELEMENT)
+_SMALLEST_PEAK, LARGEST_SQUARES = np.float32(1e-15), np.float32(1e37)
+PER_NORM, PER_PEAK = np.float32(1 / NORM), np.float32(1 / LARGEST_ELEMENT)
 _NAN = np.float32(np.nan)
 
 
 @jit_inline
-def _scale_of(x: Array, start: int, depth: int) -> np.float32:
+def scale_of(x: Array, start: int, depth: int) -> np.float32:
     """The size of one step, or NaN if the row cannot be rounded."""
     whole = depth // WIDTH * WIDTH
     values = simd.load_first(x, start + whole, WIDTH, depth - whole)
@@ -34,15 +34,15 @@ def _scale_of(x: Array, start: int, depth: int) -> np.float32:
         values = simd.load(x, start + index * WIDTH, WIDTH)
         squares, peaks = fma(values, values, squares), larger(magnitude(values), peaks)
     sum_of_squares = total(squares)
-    if not sum_of_squares < _LARGEST_SQUARES:
+    if not sum_of_squares < LARGEST_SQUARES:
         return _NAN
     peak = largest(peaks)
-    scale = max(np.float32(math.sqrt(sum_of_squares)) * _PER_NORM, peak * _PER_PEAK)
+    scale = max(np.float32(math.sqrt(sum_of_squares)) * PER_NORM, peak * PER_PEAK)
     return _NAN if ZERO < peak < _SMALLEST_PEAK else np.float32(scale)
 
 
 @jit_inline
-def _round_row(x: Array, rounded: Array, row: int, depth: int, scale: np.float32) -> None:
+def round_row(x: Array, rounded: Array, row: int, depth: int, scale: np.float32) -> None:
     """A row of odd depth gets a zero at its end."""
     whole, even = depth // WIDTH * WIDTH, depth + depth % 2
     factors = simd.splat(ONE / scale if scale else ZERO, WIDTH)
@@ -62,9 +62,9 @@ def _round_task(
     group = ceiling(_ELEMENTS_PER_GROUP, depth)
     for first in range(task * task_rows, last_row, group):
         for row in range(first, min(first + group, last_row)):
-            scales[row] = _scale_of(x, row * depth, depth)
+            scales[row] = scale_of(x, row * depth, depth)
         for row in range(first, min(first + group, last_row)):
-            _round_row(x, rounded, row, depth, scales[row])
+            round_row(x, rounded, row, depth, scales[row])
 
 
 @jit

@@ -1,5 +1,6 @@
 """The MaskedAttention kernel: it chooses a method and shares out the work."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,42 +25,57 @@ _TASKS_WANTED = 24
 _QUERIES_PER_SHARE = 512
 
 
-@jit
-def masked_attention(
-    ctx: Context,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    scale: Any,
-    fill: Any,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    spans: Tensor | None,
-    first_query: int,
-    heads: int,
-    kv_heads: int,
-    merge_heads: int,
-    invert: int,
-    fills: int,
-    zeroes: int,
-) -> None:
-    flags, offsets = or_empty(ctx, mask, np.bool_), or_empty(ctx, bias, np.float32)
-    layout = lay_out(
-        ctx, (query, key, value), flags, offsets, spans is not None, heads, kv_heads, merge_heads
-    )
-    out = output(ctx, 0, layout.shape, query.data.dtype)
-    if out.size == 0 or layout.value.rows == 0:
-        fill_with(out, 0, ZERO, out.size)
-        return
-    problem = problem_of(layout, out, masking_of(scale, fill, invert, fills, zeroes))
-    if spans is None:
-        _attend(ctx, problem)
-    else:
-        attend_packed(ctx, problem, spans, first_query != 0)
+def kernel(may_round: bool | None) -> Callable[..., None]:
+    """With True, its tiles multiply in 16 bits."""
+
+    @jit
+    def masked_attention(
+        ctx: Context,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: Any,
+        fill: Any,
+        mask: Tensor | None,
+        bias: Tensor | None,
+        spans: Tensor | None,
+        first_query: int,
+        heads: int,
+        kv_heads: int,
+        merge_heads: int,
+        invert: int,
+        fills: int,
+        zeroes: int,
+    ) -> None:
+        flags, offsets = or_empty(ctx, mask, np.bool_), or_empty(ctx, bias, np.float32)
+        layout = lay_out(
+            ctx,
+            (query, key, value),
+            flags,
+            offsets,
+            spans is not None,
+            heads,
+            kv_heads,
+            merge_heads,
+        )
+        out = output(ctx, 0, layout.shape, query.data.dtype)
+        if out.size == 0 or layout.value.rows == 0:
+            fill_with(out, 0, ZERO, out.size)
+            return
+        problem = problem_of(layout, out, masking_of(scale, fill, invert, fills, zeroes))
+        if spans is None:
+            _attend(ctx, problem, may_round)
+        else:
+            attend_packed(ctx, problem, spans, first_query != 0, may_round)
+
+    return masked_attention
+
+
+masked_attention = kernel(may_round=None)
 
 
 @jit
-def _attend(ctx: Context, problem: Problem) -> None:
+def _attend(ctx: Context, problem: Problem, may_round: bool | None) -> None:
     _, keys, values, mask, bias, out, masking = problem
     planes, rows = out.batches * out.heads, out.rows
     if rows < _FEWEST_QUERIES_FOR_TILES:
@@ -72,4 +88,4 @@ def _attend(ctx: Context, problem: Problem) -> None:
         shares = max(
             min(_TASKS_WANTED // planes, rows // _QUERIES_PER_SHARE), 2 if planes == 1 else 1
         )
-        parallel_for(ctx, attend_by_tiles, planes * shares, (shares, problem, summary))
+        parallel_for(ctx, attend_by_tiles, planes * shares, (shares, problem, summary, may_round))

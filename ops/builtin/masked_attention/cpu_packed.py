@@ -65,7 +65,13 @@ def sequence_offsets(ctx: Context, problem: Problem, spans: Tensor, first_query:
 
 @jit
 def _attend_sequence(
-    ctx: Context, task: int, whole: Problem, spans: Array, offsets: Array, first_query: bool
+    ctx: Context,
+    task: int,
+    whole: Problem,
+    spans: Array,
+    offsets: Array,
+    first_query: bool,
+    may_round: bool | None,
 ) -> None:
     heads = whole.out.heads
     groups = (heads + _HEADS_PER_TASK - 1) // _HEADS_PER_TASK
@@ -77,11 +83,15 @@ def _attend_sequence(
     ours = range(group * _HEADS_PER_TASK, min((group + 1) * _HEADS_PER_TASK, heads))
     summary = summarize_heads(ctx, problem.mask, problem.bias, problem.masking.invert, keys, ours)
     for head in ours:
-        attend_by_tiles(ctx, head, 1, problem, summary)
+        attend_by_tiles(ctx, head, 1, problem, summary, may_round)
 
 
 @jit
-def attend_packed(ctx: Context, problem: Problem, spans: Tensor, first_query: bool) -> None:
+def attend_packed(
+    ctx: Context, problem: Problem, spans: Tensor, first_query: bool, may_round: bool | None
+) -> None:
     offsets, heads = sequence_offsets(ctx, problem, spans, first_query), problem.out.heads
     tasks = offsets.size * ((heads + _HEADS_PER_TASK - 1) // _HEADS_PER_TASK)
-    parallel_for(ctx, _attend_sequence, tasks, (problem, spans.data, offsets, first_query))
+    parallel_for(
+        ctx, _attend_sequence, tasks, (problem, spans.data, offsets, first_query, may_round)
+    )

@@ -21,6 +21,14 @@ from opwright.ops.builtin.masked_attention.cpu_mask_summary import (
     summary_start,
 )
 from opwright.ops.builtin.masked_attention.cpu_problem import Problem, View, start_of
+from opwright.ops.builtin.masked_attention.cpu_rounded import (
+    Rounded,
+    add_values,
+    round_head,
+    round_queries,
+    round_weights,
+    write_scores,
+)
 from opwright.ops.builtin.masked_attention.cpu_rows import attend_rows
 from opwright.ops.builtin.masked_softmax.cpu_masking import gives_zeros, logits_of
 from opwright.ops.kernel import Context, jit, scratch, simd
@@ -38,6 +46,7 @@ from opwright.ops.kernel.simd_math import (
     magnitude,
 )
 from opwright.ops.kernel.squares import transpose
+from opwright.ops.kernel.tensors import if_any_given
 from opwright.ops.kernel.tiles import (
     HEIGHT,
     TILE_SIZE,
@@ -232,6 +241,17 @@ def _prefetch_rows(problem: Problem, block: _Block, first: int, count: int) -> N
 
 
 @jit_inline
+def _write_scores(
+    space: _Workspace, keys: Packed, key: int, size: int, height: int, place: int
+) -> None:
+    start, scores = key * keys.stride, zero_tile(HEIGHT, np.float32)
+    scores = add_product(
+        scores, keys.data, start, keys.stride, 1, space.queries, 0, WIDTH, size, height
+    )
+    store_tile(space.weights, place, scores)
+
+
+@jit_inline
 def _attend_batch(
     problem: Problem,
     summary: MaskSummary,
@@ -243,6 +263,7 @@ def _attend_batch(
     old_peaks: Any,
     totals: Any,
     band: Band | None,
+    rounded: Rounded | None,
 ) -> tuple[Any, Any]:
     """Fold some tiles into the running sums. Returns each query's peak and total weight."""
     peaks, size = old_peaks, problem.query.columns
@@ -252,19 +273,13 @@ def _attend_batch(
         key, place = tiles[number], number * TILE_SIZE
         if is_first_batch:
             _prefetch_rows(problem, block, number * rows_per_tile, rows_per_tile)
-        scores = add_product(
-            zero_tile(HEIGHT, np.float32),
-            keys.data,
-            key * keys.stride,
-            keys.stride,
-            1,
-            space.queries,
-            0,
-            WIDTH,
-            size,
-            block.height,
-        )
-        store_tile(space.weights, place, scores)
+        is_rounded = False
+        if rounded is not None:
+            is_rounded = rounded.is_ready[0] != 0
+            if is_rounded:
+                write_scores(rounded, key, keys.stride, size, block.height, space.weights, place)
+        if not is_rounded:
+            _write_scores(space, keys, key, size, block.height, place)
         if band is not None:
             cap_tile(band, space.weights, place)
         _apply_masking(problem, summary, space, block, key, place)
@@ -275,6 +290,12 @@ def _attend_batch(
 
     shifts = simd.select(peaks == -INFINITY, ZERO, peaks)
     decay = exp(old_peaks - shifts)
+    if rounded is not None:  # noqa: SIM102 (Numba drops the branch only if it tests this alone)
+        if rounded.is_ready[0]:
+            added, scales = round_weights(rounded, space.weights, tiles, shifts)
+            layout = values.stride, problem.value.columns, block.height
+            add_values(rounded, space.weights, tiles, layout, (decay, scales), space.sums)
+            return peaks, fma(totals, decay, added)
     added = simd.splat(ZERO, WIDTH)
     for place in range(0, tiles.size * TILE_SIZE, WIDTH):
         weights = exp(simd.load(space.weights, place, WIDTH) - shifts)
@@ -378,7 +399,10 @@ def finish_block(
     values: Packed,
     tile_counts: tuple[int, int],
     band: Band | None,
+    rounded: Rounded | None,
 ) -> None:
+    if rounded is not None:
+        round_queries(rounded, space.queries, problem.query.columns)
     fill(space.sums, 0, ZERO, space.sums.size)
     peaks, totals = simd.splat(-INFINITY, WIDTH), simd.splat(ZERO, WIDTH)
     first, (stop, end) = 0, tile_counts
@@ -386,7 +410,7 @@ def finish_block(
         for start in range(first, stop, _TILES_PER_BATCH):
             tiles = space.order[start : min(start + _TILES_PER_BATCH, stop)]
             peaks, totals = _attend_batch(
-                problem, summary, space, block, keys, values, tiles, peaks, totals, band
+                problem, summary, space, block, keys, values, tiles, peaks, totals, band, rounded
             )
         if is_first_pass:
             first, stop = stop, _recall_tiles(space, stop, end, peaks, values.bound < INFINITY)
@@ -395,15 +419,25 @@ def finish_block(
 
 @jit
 def attend_by_tiles(
-    ctx: Context, task: int, shares: int, problem: Problem, summary: MaskSummary
+    ctx: Context,
+    task: int,
+    shares: int,
+    problem: Problem,
+    summary: MaskSummary,
+    may_round: bool | None,
 ) -> None:
-    """One head, or every `shares`-th block of it, which spreads a causal mask's work evenly."""
+    """One head, or every `shares`-th block of it, which spreads a causal mask's work evenly.
+
+    If `may_round` is None, the code for int16 is not compiled in.
+    """
     _, key, value, _, _, out, _ = problem
     plane = task // shares
     batch, head = plane // out.heads, plane % out.heads
     keys = _pack(ctx, key, start_of(key, out, batch, head), value.rows)
     values = _pack(ctx, value, start_of(value, out, batch, head), value.rows)
     space = workspace_for(ctx, problem)
+    head_rows = ctx, keys, values, out.rows // shares, round_up(value.rows, HEIGHT)
+    rounded = if_any_given((may_round,), round_head, head_rows)
     for row in range(task % shares * WIDTH, out.rows, shares * WIDTH):
         block = block_at(problem, summary, batch, head, row)
         tile_counts = begin_block(problem, summary, space, block, keys, range(value.rows))
@@ -411,4 +445,4 @@ def attend_by_tiles(
         if is_short:  # only the last block can be
             attend_rows(ctx, problem, range(plane, plane + 1), row)
             break
-        finish_block(problem, summary, space, block, keys, values, tile_counts, None)
+        finish_block(problem, summary, space, block, keys, values, tile_counts, None, rounded)

@@ -1,0 +1,1 @@
+"""MaskedAttention16."""
