@@ -32,12 +32,20 @@ class Context(NamedTuple):
     handle: int
     """The OrtKernelContext."""
     blocks: int
-    """The address of the head of a list of scratch blocks."""
+    """The address of the scope's frame.
+
+    That holds the head of a list of scratch blocks, then how much of its own memory is in use, and
+    a cache line later that memory.
+    """
     state: int
     """The address of the node's `State`, or 0 in a parallel task."""
 
 
 CONTEXT_TYPE = types.NamedUniTuple(types.int64, len(Context._fields), Context)
+
+
+# Shapes and other small arrays come from the stack, because a short node would feel each malloc.
+_FRAME_BYTES = 4096
 
 
 class _Block(IntEnum):
@@ -77,6 +85,10 @@ def scratch(ctx: Context, count: int, dtype: Any) -> Array:
 def _scratch_in_kernel(ctx: Context, count: int, dtype: Any) -> Array:
     require(0 <= count < 2**56, "cannot allocate {} elements", count)
     size = count * array_at(0, 0, dtype).itemsize
+    used = array_at(ctx.blocks + 8, 1, np.int64)
+    if used[0] + size <= _FRAME_BYTES:
+        start, used[0] = used[0], (used[0] + size + CACHE_LINE - 1) & -CACHE_LINE
+        return array_at(ctx.blocks + CACHE_LINE + start, count, dtype)
     block = _allocate(ctx, size + 2 * CACHE_LINE)
     require(block != 0, "out of memory: cannot allocate {} bytes", size)
     return array_at((block + 16 + CACHE_LINE - 1) & -CACHE_LINE, count, dtype)
@@ -117,7 +129,10 @@ def emit_scoped_call(
     emit_jit_call(context, inner, function, signature, arguments)
     convention.return_native_none(inner)
 
-    head = cgutils.alloca_once_value(builder, WORD(0))
+    head = cgutils.alloca_once(builder, WORD, (CACHE_LINE + _FRAME_BYTES) // 8)
+    head.align = CACHE_LINE
+    for word in range(2):
+        builder.store(WORD(0), builder.gep(head, [WORD(word)]))
     (api, handle, state), blocks = node, builder.ptrtoint(head, WORD)
     ctx = context.make_tuple(builder, CONTEXT_TYPE, [api, handle, blocks, state])
     status, _ = convention.call_function(builder, caller, types.none, signature.args, [ctx, *rest])

@@ -149,7 +149,9 @@ def add_product(
     columns: int,
 ) -> Any:
     """Add `left @ right`, which are height x depth and depth x WIDTH. Only `columns` matter."""
-    offsets = _row_offsets(tile, row_stride, False)
+    offsets = (
+        _row_offsets(tile, row_stride, True) if step == 1 else _row_offsets(tile, row_stride, False)
+    )
     if columns <= LANES:
         for index in range(depth):
             half = load(right, right_start + index * right_stride, LANES)

@@ -52,7 +52,7 @@ def linear16(
     if epilogue.out.size == 0:
         return
     if has_pair_products() and 0 < depth <= DEEPEST:
-        rounded, has_succeeded = round_rows(ctx, x.data, depth)
+        rounded, has_succeeded = round_rows(ctx, x.data, depth, False)
         if has_succeeded:
             pairs = in_panels(as_pairs(high.data), depth // 2)
             multiply(ctx, rounded, pairs, with_scales(epilogue, scales.data), depth // 2, columns)

@@ -67,6 +67,14 @@ def plan_product(rows: int, depth: int, columns: int) -> Plan:
     return Plan(rows, depth, columns, task_rows, across, tasks, block_depth)
 
 
+@jit
+def plan_for_one_thread(rows: int, depth: int, columns: int) -> Plan:
+    """For weights that are in panels already. Each tile goes down the whole depth."""
+    panels = min(max(_MOST_PANELS * _MOST_DEPTH // (2 * depth), 1), _MOST_PANELS)
+    across = ceiling(columns, panels * PANEL_WIDTH)
+    return Plan(rows, depth, columns, ceiling(rows, HEIGHT) * HEIGHT, across, across, depth)
+
+
 @jit_inline
 def block_of(plan: Plan, task: int, top: int) -> Block:
     """Past the last task, it is empty."""

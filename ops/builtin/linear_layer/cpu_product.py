@@ -19,6 +19,7 @@ from opwright.ops.builtin.linear_layer.cpu_blocks import (
     block_after,
     block_of,
     ceiling,
+    plan_for_one_thread,
     plan_product,
 )
 from opwright.ops.builtin.linear_layer.cpu_weights import (
@@ -174,11 +175,13 @@ def _pass_over_block(
 
 
 @jit_inline
-def _task_memory(ctx: Context, problem: _Problem, block: Block) -> tuple[Array, Array]:
+def _task_memory(
+    ctx: Context, problem: _Problem, block: Block, has_copy: bool
+) -> tuple[Array, Array]:
     """For panels and for sums. Two allocations would make malloc return pages after each task."""
     plan, width = problem.plan, block.panels * PANEL_WIDTH
     sums = plan.task_rows * width if block.depth < plan.depth else TILE_SIZE
-    memory = scratch(ctx, block.depth * width + sums, problem.x.data.dtype)
+    memory = scratch(ctx, block.depth * width * has_copy + sums, problem.x.data.dtype)
     return memory[sums:], memory[:sums]
 
 
@@ -186,10 +189,10 @@ def _task_memory(ctx: Context, problem: _Problem, block: Block) -> tuple[Array, 
 def _multiply_task(ctx: Context, task: int, problem: _Problem) -> None:
     weights, plan = problem.weights, problem.plan
     first_row, block = task // plan.across * plan.task_rows, block_of(plan, task, 0)
-    panels, sums = _task_memory(ctx, problem, block)
     has_whole_panels = block.column + block.panels * PANEL_WIDTH <= plan.columns
     is_in_panels = weights.row_stride == PANEL_WIDTH and weights.data.itemsize == 4
     is_read_in_place = is_in_panels or (has_whole_panels and plan.rows <= _MOST_ROWS_WITHOUT_A_COPY)
+    panels, sums = _task_memory(ctx, problem, block, not is_read_in_place)
     for top in range(0, max(plan.depth, 1), plan.block_depth):
         block = block_of(plan, task, top)
         following = block_after(plan, task, block)
@@ -209,7 +212,7 @@ def _multiply_task(ctx: Context, task: int, problem: _Problem) -> None:
 def _round_and_multiply_task(ctx: Context, task: int, problem: _Problem) -> None:
     plan, scales = problem.plan, problem.epilogue.scales
     first_row, block = task // plan.across * plan.task_rows, block_of(plan, task, 0)
-    panels, sums = _task_memory(ctx, problem, block)
+    panels, sums = _task_memory(ctx, problem, block, True)
     for top in range(0, plan.depth, plan.block_depth):
         block = block_of(plan, task, top)
         following, steps = block_after(plan, task, block), ceiling(block.depth, 2)
@@ -226,6 +229,16 @@ def multiply(
     """The operands are both floats, or both pairs of int16. The output must not be empty."""
     plan = plan_product(epilogue.out.size // columns, depth, columns)
     parallel_for(ctx, _multiply_task, plan.tasks, (_Problem(x, weights, epilogue, plan),))
+
+
+@jit
+def multiply_in_task(
+    ctx: Context, x: Rows, weights: Weights, epilogue: Epilogue, depth: int, columns: int
+) -> None:
+    """`multiply` on the calling thread."""
+    plan = plan_for_one_thread(epilogue.out.size // columns, depth, columns)
+    for task in range(plan.tasks):
+        _multiply_task(ctx, task, _Problem(x, weights, epilogue, plan))
 
 
 @jit
@@ -267,3 +280,12 @@ def start_result(
 def with_scales(epilogue: Epilogue, scales: Array) -> Epilogue:
     _, bias, activation, gate, residual, out = epilogue
     return Epilogue(scales, bias, activation, gate, residual, out)
+
+
+@jit
+def between(epilogue: Epilogue, start: int, stop: int) -> Epilogue:
+    """For some whole rows, given as elements of the result."""
+    scales, bias, activation, gate, residual, out = epilogue
+    return Epilogue(
+        scales, bias, activation, gate[start:stop], residual[start:stop], out[start:stop]
+    )

@@ -73,12 +73,15 @@ def as_pairs(halves: Array) -> Array:
 
 
 @jit
-def round_rows(ctx: Context, x: Array, depth: int) -> tuple[Rows, bool]:
+def round_rows(ctx: Context, x: Array, depth: int, is_in_task: bool) -> tuple[Rows, bool]:
     """With False if some row holds a NaN, an infinity or extreme values. x must not be empty."""
     rows = x.size // depth
     rounded = scratch(ctx, rows * (depth + depth % 2), np.int16)
     scales, task_rows = scratch(ctx, rows, np.float32), ceiling(_ELEMENTS_PER_TASK, depth)
-    parallel_for(ctx, _round_task, ceiling(rows, task_rows), (x, rounded, scales, task_rows))
+    if is_in_task:
+        _round_task(ctx, 0, x, rounded, scales, rows)
+    else:
+        parallel_for(ctx, _round_task, ceiling(rows, task_rows), (x, rounded, scales, task_rows))
     has_failed = False
     for row in range(rows):
         has_failed |= math.isnan(scales[row])

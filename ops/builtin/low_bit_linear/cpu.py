@@ -39,7 +39,7 @@ def _size(tensor: Tensor | None) -> int:
 
 @jit
 def _data(tensor: Tensor | None, dtype: Any) -> Array:
-    """Empty for an absent input. `or_empty` would call malloc twice, which one row feels."""
+    """Empty for an absent input."""
     if tensor is None:
         return array_at(0, 0, dtype)
     return tensor.data

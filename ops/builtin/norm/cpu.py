@@ -1,13 +1,14 @@
 """The Norm kernel. A row is read from memory once, and stays in the cache for two more passes."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opwright.models.dtypes import Array
 from opwright.ops.builtin.norm.definition import check_vector
 from opwright.ops.kernel import Context, Tensor, jit, output, parallel_for, require, simd
+from opwright.ops.kernel.memory import prefetch
 from opwright.ops.kernel.native import jit_inline
 from opwright.ops.kernel.simd_math import ZERO, fma, total
 from opwright.ops.kernel.tensors import check_residual, or_empty
@@ -29,29 +30,52 @@ class _Problem(NamedTuple):
 
 
 @jit_inline
+def _copy_sum(problem: _Problem, place: int, count: int) -> Any:
+    values = simd.load_first(problem.x, place, WIDTH, count)
+    if problem.residual.size:
+        values = values + simd.load_first(problem.residual, place, WIDTH, count)
+    simd.store_first(problem.out, place, values, count)
+    return values
+
+
+@jit_inline
+def _add_squares(squares: Any, out: Array, place: int, count: int, mean: np.float32) -> Any:
+    centred = simd.load_first(out, place, WIDTH, count) - mean
+    centred = simd.select(simd.first_lanes(count, WIDTH), centred, ZERO)
+    return fma(centred, centred, squares)
+
+
+@jit_inline
+def _rescale(problem: _Problem, start: int, offset: int, count: int, moments: Any) -> None:
+    result = (simd.load_first(problem.out, start + offset, WIDTH, count) - moments[0]) * moments[1]
+    result = result * simd.load_first(problem.scale, offset, WIDTH, count)
+    if problem.bias.size:
+        result = result + simd.load_first(problem.bias, offset, WIDTH, count)
+    simd.store_first(problem.out, start + offset, result, count)
+
+
+@jit_inline
 def _normalize_row(problem: _Problem, start: int) -> None:
-    x, scale, bias, residual, out, epsilon, centre = problem
-    features, sums = scale.size, simd.splat(ZERO, WIDTH)
-    for offset in range(0, features, WIDTH):
-        values = simd.load_first(x, start + offset, WIDTH, features - offset)
-        if residual.size:
-            values = values + simd.load_first(residual, start + offset, WIDTH, features - offset)
-        simd.store_first(out, start + offset, values, features - offset)
-        sums = sums + values
+    """With a constant count, a vector needs no mask. So only the last one of a row has its own."""
+    features, sums = problem.scale.size, simd.splat(ZERO, WIDTH)
+    whole, rest, squares = features - features % WIDTH, features % WIDTH, sums
+    for offset in range(0, whole, WIDTH):
+        prefetch(problem.x, start + features + offset, WIDTH)
+        prefetch(problem.out, start + features + offset, WIDTH)
+        sums = sums + _copy_sum(problem, start + offset, WIDTH)
+    if rest:
+        sums = sums + _copy_sum(problem, start + whole, rest)
     # The mean is taken out before squaring, so that a large one costs no digits.
-    mean, squares = total(sums) / np.float32(features) if centre else ZERO, simd.splat(ZERO, WIDTH)
-    for offset in range(0, features, WIDTH):
-        centred = simd.load_first(out, start + offset, WIDTH, features - offset) - mean
-        centred = simd.select(simd.first_lanes(features - offset, WIDTH), centred, ZERO)
-        squares = fma(centred, centred, squares)
-    inverse = np.float32(1 / math.sqrt(total(squares) / features + epsilon))
-    for offset in range(0, features, WIDTH):
-        count = features - offset
-        result = (simd.load_first(out, start + offset, WIDTH, count) - mean) * inverse
-        result = result * simd.load_first(scale, offset, WIDTH, count)
-        if bias.size:
-            result = result + simd.load_first(bias, offset, WIDTH, count)
-        simd.store_first(out, start + offset, result, count)
+    mean = total(sums) / np.float32(features) if problem.centre else ZERO
+    for offset in range(0, whole, WIDTH):
+        squares = _add_squares(squares, problem.out, start + offset, WIDTH, mean)
+    if rest:
+        squares = _add_squares(squares, problem.out, start + whole, rest, mean)
+    moments = mean, np.float32(1 / math.sqrt(total(squares) / features + problem.epsilon))
+    for offset in range(0, whole, WIDTH):
+        _rescale(problem, start, offset, WIDTH, moments)
+    if rest:
+        _rescale(problem, start, whole, rest, moments)
 
 
 @jit
