@@ -8,6 +8,7 @@ import onnx.inliner
 import pytest
 from hypothesis import given, note, settings
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.ops.op_dequantize_linear import DequantizeLinear_23
 
 import opwright
 from opwright.rewrites import targets
@@ -17,9 +18,14 @@ from tests.support import assert_same, run_stock, run_with_kernels
 SETUPS = [*((name, False) for name in targets.built_in_names()), (targets.CPU, True)]
 
 
+class DequantizeLinear(DequantizeLinear_23):
+    """The reference has none below opset 19. Later versions only add to it."""
+
+
 def run_reference(model, feeds):
+    inlined = onnx.inliner.inline_local_functions(model)
     with np.errstate(all="ignore"):
-        return ReferenceEvaluator(onnx.inliner.inline_local_functions(model)).run(None, feeds)
+        return ReferenceEvaluator(inlined, new_ops=[DequantizeLinear]).run(None, feeds)
 
 
 @pytest.mark.parametrize(("target", "fuse"), SETUPS)
