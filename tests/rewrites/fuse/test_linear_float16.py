@@ -89,7 +89,8 @@ def test_a_float16_layer_is_as_few_kernels_as_a_float32_one(
     result = opwright.rewrite(original, fuse=True, precision=precision)
     feeds = {"x": normal(2, 19, WIDTH).astype(F16)}
     linear = "LinearLayer16" if precision == 16 else "LinearLayer"
-    expected = [linear if name == "L" else name for name in kernels]
+    names = {"L": linear, "MaskedAttention": "MaskedAttention" + "16" * (precision == 16)}
+    expected = [names.get(name, name) for name in kernels]
     assert kernels_that_ran(result, feeds, tmp_path) == ["Cast", *expected, "Cast"]
     matrices = [each for each in result.to_proto().graph.initializer if len(each.dims) == 2]
     assert {each.data_type for each in matrices} == {onnx.TensorProto.FLOAT16}

@@ -8,6 +8,7 @@ import re
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 
@@ -41,6 +42,8 @@ def _measure(
         partial(on_openvino, entry.original, feeds, as_installed=True),
     )
     contenders = dict(zip((_STOCK, *_COLUMNS), entrants, strict=True))
+    if "optimised" in entry.form:  # OpenVINO has no QAttention
+        del contenders[_COLUMNS[-1]]
     floats = pretrained.model_file(
         "model.onnx" if entry.is_published else entry.name, "torchscript"
     )
@@ -64,9 +67,11 @@ def _table(title: str, cases: Cases, padded: bool) -> Table:
                 (stock, error), *others = measured.values()
                 speeds.append([stock / seconds for seconds, _ in others])
                 texts = (f"{stock / seconds:.2f}x, {error:.3f}" for seconds, error in others)
-                table.rows.append([label, f"{duration(stock)}, {error:.3f}", *texts])
+                missing = ["refuses it"] * (len(_COLUMNS) - len(others))
+                table.rows.append([label, f"{duration(stock)}, {error:.3f}", *texts, *missing])
     if len(speeds) > 1:
-        means = map(statistics.geometric_mean, zip(*speeds, strict=True))
+        columns = ([each for each in column if each] for column in zip_longest(*speeds))
+        means = map(statistics.geometric_mean, columns)
         table.rows.append(["**geometric mean**", "", *(f"**{mean:.2f}x**" for mean in means)])
     return table
 
