@@ -32,9 +32,12 @@ def forms_launched(driver, kernel):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.parametrize("extent", ["some", pytest.param("all", marks=pytest.mark.slow)])
 @each_op
-def test_samples(op, driver, did):
+def test_samples(op, extent, driver, did):
     samples = list(samples_of(op))
+    if op is MASKED_ATTENTION and extent == "some":  # each type compiles eight host functions
+        samples = [each for each in samples if each.inputs[0].dtype == np.float16][::2]
     for sample in samples:
         check(op, sample, run)
     for sample in samples[-12:]:
