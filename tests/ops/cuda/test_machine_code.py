@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from opwright.ops.builtin.masked_fill.definition import MASKED_FILL
 from opwright.ops.builtin.masked_softmax.definition import MASKED_SOFTMAX
 from opwright.ops.builtin.sparse_fill_empty_rows.definition import SPARSE_FILL_EMPTY_ROWS
 from opwright.ops.builtin.tensor_split.definition import TENSOR_SPLIT
+from opwright.ops.cuda import compilation
 from opwright.ops.cuda.compilation import compile_for, spilled_bytes
 from opwright.ops.record import Sample
 from opwright.tools.gpu.direct import DirectNode
@@ -40,6 +42,10 @@ def every_other_node():
         yield from masked(*choice)
 
 
+# The stand-in takes its place, and it calls itself when a kernel spills.
+_REALLY_COMPILING = mock.patch.object(compilation, "compile_for", compile_for)
+
+
 def faults(variant, card):
     cubin, name = compile_for(variant, card), variant.kernel.__name__
     constants = {variant.kernel.arg_names[path[0]]: value for path, value in variant.constants}
@@ -61,11 +67,12 @@ def check_code(driver, nodes, card):
         DirectNode(op, sample, GuardedMemory())
     variants = dict.fromkeys(variant for (variant,) in driver.compiled)
     assert variants
-    found = [
-        (variant.kernel.__name__, [value for _, value in variant.constants], fault)
-        for variant in variants
-        for fault in faults(variant, card)
-    ]
+    with _REALLY_COMPILING:
+        found = [
+            (variant.kernel.__name__, [value for _, value in variant.constants], fault)
+            for variant in variants
+            for fault in faults(variant, card)
+        ]
     assert not found, "\n".join(map(str, found))
     return len(variants)
 
