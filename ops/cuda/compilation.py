@@ -18,6 +18,8 @@ from opwright.models.dtypes import DType
 ALIGNMENT = 16
 # Triton ends each kernel's parameters with pointers to its own scratch memory.
 HIDDEN_PARAMETERS = 2
+# With more, each thread would get fewer registers.
+_MOST_WARPS = 8
 _WARP_SIZE, _MOST_REGISTERS, _REGISTERS_IN_ALL = 32, 255, 1 << 16
 # Code for 8.0 has to run on 8.6 and 8.9 too, which have less than an A100.
 _SHARED_BYTES, _LEAST_SHARED_BYTES = {90: 227 << 10, 100: 227 << 10}, 99 << 10
@@ -100,6 +102,8 @@ def compile_for(variant: Variant, capability: int) -> Cubin:
     is_too_large = about.shared > _SHARED_BYTES.get(capability, _LEAST_SHARED_BYTES)
     if (spills or is_too_large) and variant.stages > 1:
         return compile_for(variant._replace(stages=variant.stages - 1), capability)
+    if spills and variant.warps < _MOST_WARPS:
+        return compile_for(variant._replace(warps=2 * variant.warps, stages=2), capability)
     return Cubin(capability, code, about.name, threads, about.shared, compiled.asm["ptx"])
 
 

@@ -76,18 +76,8 @@ def test_the_examples_in_the_manual(folders):
     assert done.stdout.count("Wednesday, Thursday, Friday, Saturday") == 2
 
 
-LLVM_WEIGHS_IN = pytest.mark.xfail(reason="in Python, LLVM's pages are over a tenth of a small run")
-
-
-@pytest.mark.parametrize(
-    ("host", "tokens", "past"),
-    [
-        *(("library", *step) for step in [(1, 32), (1, 1000), (1000, 0)]),
-        pytest.param("python", 1, 32, marks=LLVM_WEIGHS_IN),
-        pytest.param("python", 1, 1000, marks=LLVM_WEIGHS_IN),
-        ("python", 1000, 0),
-    ],
-)
+@pytest.mark.parametrize("host", ["library", "python"])
+@pytest.mark.parametrize(("tokens", "past"), [(1, 32), (1, 1000), (1000, 0)])
 def test_a_session_takes_little_more_memory(folders, host, tokens, past, tmp_path):
     original, fused = folders("int4")
     layers, heads, size = chat_models.cache_layout(original)
