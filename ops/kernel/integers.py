@@ -59,17 +59,6 @@ def round_to_pairs(typing: Any, first: Any, second: Any, factors: Any) -> Any:
 
 
 @intrinsic
-def lowest_bytes(typing: Any, vector: Any) -> Any:
-    """The lowest eight bits of each 32-bit lane."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        words = builder.bitcast(values[0], ir.VectorType(_INT32, vector.lanes))
-        return builder.trunc(words, ir.VectorType(ir.IntType(8), vector.lanes))
-
-    return Vector(types.uint8, vector.lanes)(vector), emit
-
-
-@intrinsic
 def as_float32(typing: Any, vector: Any) -> Any:
     """Signed integers as floats, and floats as they are."""
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -17,6 +18,8 @@ from opwright.ops.kernel.simd import VECTOR_BYTES, Vector, emit_as_vector
 _INT8, _INT16, _INT32 = ir.IntType(8), ir.IntType(16), ir.IntType(32)
 _PERMUTATIONS = {64: "llvm.x86.avx512.permvar.si.512", 32: "llvm.x86.avx2.permd"}
 _SATURATING_PRODUCTS = {64: "llvm.x86.avx512.pmaddubs.w.512", 32: "llvm.x86.avx2.pmadd.ub.sw"}
+# Adding this rounds to the nearest even integer, and leaves that in a float's lowest bits.
+ROUNDER = np.float32(1.5 * 2**23)
 
 
 @intrinsic

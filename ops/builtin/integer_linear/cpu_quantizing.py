@@ -8,7 +8,7 @@ from opwright.models.dtypes import Array
 from opwright.ops.builtin.integer_linear.definition import GROUP, HIGHEST_BYTE, grid_between
 from opwright.ops.builtin.linear_layer.cpu_blocks import ceiling
 from opwright.ops.kernel import Context, jit, parallel_for, scratch, simd
-from opwright.ops.kernel.integers import lowest_bytes
+from opwright.ops.kernel.lanes import ROUNDER, lowest_bytes
 from opwright.ops.kernel.native import CACHE_LINE, address_of, array_at, jit_inline
 from opwright.ops.kernel.simd_math import ZERO, larger, largest
 from opwright.ops.kernel.tiles import WIDTH
@@ -18,8 +18,6 @@ jit(grid_between)
 # Less than this is not worth waking another thread for.
 _FEWEST_ELEMENTS_PER_TASK = 1 << 14
 _MOST_TASKS = 16
-# Adding this rounds to the nearest even integer, and leaves that in a float's lowest bits.
-_ROUNDER = np.float32(1.5 * 2**23)
 # Four registers for each end of the range, so that no comparison waits for the one before.
 _SEARCH_WIDTH = 2 * WIDTH
 
@@ -90,12 +88,12 @@ def find_grid(ctx: Context, x: Array) -> Grid:
 def _shifted_steps(values: Any, grid: Grid) -> Any:
     """It divides, because the scale's inverse would round some values the other way."""
     steps, top = larger(values / grid.scale, ZERO - grid.zero), HIGHEST_BYTE - grid.zero
-    return simd.select(steps < top, steps, top) + _ROUNDER
+    return simd.select(steps < top, steps, top) + ROUNDER
 
 
 @jit_inline
 def rounded_to(grid: Grid, values: Any) -> Any:
-    return (_shifted_steps(values, grid) - _ROUNDER) * grid.scale
+    return (_shifted_steps(values, grid) - ROUNDER) * grid.scale
 
 
 @jit
@@ -114,10 +112,10 @@ def quantize_rows(x: Array, depth: int, grid: Grid, target: Bytes, first: int, l
         out = array_at(address_of(target.words) + row * target.stride * GROUP, depth, np.uint8)
         for index in range(depth // WIDTH):
             steps = _shifted_steps(simd.load(x, start + index * WIDTH, WIDTH), grid)
-            simd.store(out, index * WIDTH, lowest_bytes(steps + grid.zero))
+            simd.store(out, index * WIDTH, lowest_bytes(steps + grid.zero, False))
         if whole < depth:
             steps = _shifted_steps(simd.load_first(x, start + whole, WIDTH, depth - whole), grid)
-            simd.store_first(out, whole, lowest_bytes(steps + grid.zero), depth - whole)
+            simd.store_first(out, whole, lowest_bytes(steps + grid.zero, False), depth - whole)
         if target.sums.size:
             total = np.int64(0)
             for index in range(depth):

@@ -9,13 +9,11 @@ from opwright.models.dtypes import Array
 from opwright.ops.builtin.low_bit_linear.cpu_layer import Layout, middle_code
 from opwright.ops.builtin.low_bit_linear.packing import LARGEST_CODE, SMALLEST_BLOCK, SMALLEST_PEAK
 from opwright.ops.kernel import jit, simd
-from opwright.ops.kernel.lanes import lowest_bytes
+from opwright.ops.kernel.lanes import ROUNDER, lowest_bytes
 from opwright.ops.kernel.native import jit_inline
 from opwright.ops.kernel.simd_math import ZERO, fma, larger, largest, magnitude, total
 
 GROUP = SMALLEST_BLOCK
-# Adding this leaves the nearest integer in a float's lowest bits.
-_ROUNDER = np.float32(1.5 * 2**23)
 
 
 class Input(NamedTuple):
@@ -65,10 +63,10 @@ def _round_spans(row: Array, span: int, bits: int, target: Rounded) -> None:
         peak = largest(peaks)
         inverse = ZERO if peak < SMALLEST_PEAK else LARGEST_CODE / peak
         for offset in range(0, span, GROUP):
-            shifted = simd.load(row, first + offset, GROUP) * inverse + _ROUNDER
+            shifted = simd.load(row, first + offset, GROUP) * inverse + ROUNDER
             place = (first + offset) * target.interleaved
             simd.store(target.codes, place, lowest_bytes(shifted, bits == 4))
-            sums = sums + (shifted - _ROUNDER)
+            sums = sums + (shifted - ROUNDER)
         whole, own = total(sums), np.uint64(index * target.interleaved)
         is_finite = whole == whole  # an infinity has become NaN too
         target.scales[own] = peak / LARGEST_CODE if is_finite else whole
